@@ -24,9 +24,11 @@ fn fresh_ptx(path: &str, sources: &[&str]) -> Result<String, Box<dyn Error>> {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
-    for (name, source) in [("plain.ptx", "copy.cu"), ("full.ptx", "copy.cu"), ("signal.ptx", "signal.cu")] {
-        let sources = ["kernels/signal.cuh", &format!("kernels/{source}")];
-        fs::write(out.join(name), fresh_ptx(&format!("kernels/{name}"), &sources)?)?;
+    let builds =
+        [("plain", "copy"), ("full", "copy"), ("reduce", "reduce"), ("reduce_sm80", "reduce"), ("signal", "signal")];
+    for (name, source) in builds {
+        let sources = ["kernels/signal.cuh", "kernels/arithmetic.cuh", &format!("kernels/{source}.cu")];
+        fs::write(out.join(format!("{name}.ptx")), fresh_ptx(&format!("kernels/{name}.ptx"), &sources)?)?;
     }
     if env::var_os("CARGO_FEATURE_CLI").is_some() {
         for name in ["halo/stencil", "halo/peers/kernels", "pack/kernels", "primitives/kernels"] {

@@ -1,7 +1,7 @@
 // Runs a batch of layout-to-layout copies in one launch. docs/kernels.md gives the overview, and
 // src/copy/device/{shape,deal,table}.rs write the table that is read here.
 //
-// The file includes nothing, so NVRTC needs no toolkit. Whoever compiles it puts signal.cuh before it, and defines:
+// The file includes nothing, so NVRTC needs no toolkit. Whoever compiles it puts the two headers before it, and defines:
 //   ARGUMENT_WORDS   the size of the parameter block
 //   TABLE_DRIVEN     which shapes are read from the table: 0 none, 1 plain nests, 2 all
 // and in a specialised build:
@@ -15,8 +15,6 @@
 #ifndef HAS_WIDE_JOBS
 #define HAS_WIDE_JOBS (arguments.wide_jobs != 0)
 #endif
-
-#define EACH(k, n) _Pragma("unroll") for (int k = 0; k < (n); k++)
 
 enum : u32 {
     LANES = 32,
@@ -32,10 +30,8 @@ enum : u32 {
     BLOCKS = TABLE_DRIVEN == 2 ? 6 : 8,
 };
 
-enum Path { NEST, TREE, TILE, PAIRS };
+enum Path { NEST, TREE, TILE };
 enum Kind { STRIDE, LIST, WIDE_LIST, RUNS, SEQUENCE };
-enum Op { REPLACE, NEGATE, SUM, PRODUCT, MIN, MAX, AND, OR, XOR, BIT_AND, BIT_OR, BIT_XOR };
-enum Number { SIGNED, UNSIGNED, HALF, BRAIN, SINGLE, DOUBLE, COMPLEX_SINGLE, COMPLEX_DOUBLE };
 
 // ---------------------------------------------------------------------------------------------------- the table
 
@@ -183,7 +179,7 @@ struct Work {
     u32 bits;          // Of the job's record.
     u32 shape;
     u32 first;
-    u64 size;          // Packed bytes, tiles or pairs.
+    u64 size;          // Packed bytes, or tiles.
     Place to, from;    // With several sources, the offset of `from` is the position of a list of places.
     u32 to_alignment;  // The low bits of the destination's base, which are known before an indirect one is read.
     u32 number;        // Of the round.
@@ -520,33 +516,6 @@ INLINE void store(u64 address, u32 size, u32 alignment, Value value) {
     WITH_WORD_SIZE(16, size, Global{address}.store<SIZE>(word))
 }
 
-// These intrinsics are never fused into a multiply-add.
-INLINE float add(float a, float b) { return __fadd_rn(a, b); }
-INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
-INLINE double add(double a, double b) { return __dadd_rn(a, b); }
-INLINE double multiply(double a, double b) { return __dmul_rn(a, b); }
-
-INLINE float widen(u32 number, u32 bits) {
-    if (number != HALF) return __uint_as_float(number == BRAIN ? bits << 16 : bits);
-    float wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(u16(bits)));
-    return wide;
-}
-
-INLINE u32 narrow(u32 number, float wide) {
-    const u32 bits = __float_as_uint(wide);
-    if (number == SINGLE) return bits;
-    if (number == BRAIN) return wide != wide ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    u16 half;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(wide));
-    return half;
-}
-
-template <class T>
-INLINE bool takes_source(u32 op, T target, T source) {
-    return source != source || (op == MIN ? source < target : source > target);
-}
-
 INLINE u64 combine_integers(u32 op, u32 number, u32 bits, u64 a, u64 b) {
     // Flipping the sign bit gives signed numbers the order of unsigned ones.
     const u64 sign = number == SIGNED ? 1ull << (bits - 1) : 0;
@@ -625,48 +594,12 @@ INLINE void reduce(const Words& words, Shape shape, const Work& work) {
     }
 }
 
-// A key that is least for the real number that MIN or MAX prefers. All NaNs share the least, and both zeros share one.
-INLINE u64 preference(Chain how, u64 bits) {
-    const u32 number = how.number();
-    const u64 sign = 1ull << (how.scalar() * 8 - 1), magnitude = bits & (sign - 1);
-    u64 key = number == SIGNED ? bits ^ sign : bits;
-    if (number > UNSIGNED) {
-        const u32 fraction = number == HALF ? 10 : number == BRAIN ? 7 : number == SINGLE ? 23 : 52;
-        if (magnitude > sign - (1ull << fraction)) return 0;
-        key = bits & sign ? sign - magnitude : sign + magnitude;
-    }
-    return how.op() == MIN ? key : ~key;
-}
-
-// Adjacent pairs of a value and an index, one for each thread. The indices settle a tie.
-template <class Words>
-INLINE void pick(const Words& words, Shape shape, const Work& work) {
-    const u64 to = work.address(work.to), from = work.address(work.from);
-    const Chain index{words[1]}, value{words[2]};
-    const u32 word = word_size(shape, to | from), size = value.scalar() + index.scalar();
-#pragma unroll 1
-    for (u64 at = u64(work.first) * size; at < work.size * size; at += u64(work.step()) * size) {
-        u64 kept = 0, offered = 0;
-#pragma unroll 1
-        for (u32 field = 0; field < size && kept == offered;) {
-            const Chain how = field ? index : value;
-            kept = preference(how, load(to + at + field, how.scalar(), word).low);
-            offered = preference(how, load(from + at + field, how.scalar(), word).low);
-            field += how.scalar();
-        }
-        if (offered >= kept) continue;
-#pragma unroll 1
-        for (u32 k = 0; k < size; k += word) store(to + at + k, word, word, load(from + at + k, word, word));
-    }
-}
-
 // ---------------------------------------------------------------------------------------------------- the kernel
 
 template <bool PLAIN, class Words>
 INLINE void run(const Words& words, const Work& work) {
     const Shape shape{words[0]};
-    if (!PLAIN && !Words::IS_CONSTANT && shape.path() == PAIRS) pick(words, shape, work);
-    else if (!PLAIN && shape.scalar()) reduce(words, shape, work);
+    if (!PLAIN && shape.scalar()) reduce(words, shape, work);
     else if (!PLAIN && shape.path() == TILE) transpose(words, shape, work);
     else if (!PLAIN && shape.path() == TREE) copy<u64>(words, shape, work);
     else copy<u32>(words, shape, work);

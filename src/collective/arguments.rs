@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
-use super::operator::{Operator, OperatorKind, UserFunction};
+use super::operator::{Operator, UserCode};
 use super::signature::{CallSignature, Kind};
 use crate::comm::Comm;
 use crate::copy::{Data, Element};
@@ -31,7 +31,7 @@ pub(crate) enum BlockSpec<'a> {
 pub(crate) struct Arguments<'a> {
     signature: CallSignature,
     blocks: BlockSpec<'a>,
-    function: Option<UserFunction>,
+    code: Option<UserCode>,
     /// The receive buffer is also the one to send from.
     in_place: bool,
 }
@@ -40,14 +40,14 @@ impl<'a> Arguments<'a> {
     #[inline]
     pub fn new<T: Pod>(kind: Kind) -> Self {
         let signature = CallSignature { kind, element: Element::of::<T>(), operator: None, root: None, bytes: 0 };
-        Arguments { signature, blocks: BlockSpec::Equal, function: None, in_place: false }
+        Arguments { signature, blocks: BlockSpec::Equal, code: None, in_place: false }
     }
 
     #[inline]
     pub fn reduction<T>(kind: Kind, operator: impl Into<Operator<T>>) -> Self {
-        let Operator { kind: operator, element, function, .. } = operator.into();
+        let Operator { kind: operator, element, code, .. } = operator.into();
         let signature = CallSignature { kind, element, operator: Some(operator), root: None, bytes: 0 };
-        Arguments { signature, blocks: BlockSpec::Equal, function, in_place: false }
+        Arguments { signature, blocks: BlockSpec::Equal, code, in_place: false }
     }
 
     #[inline]
@@ -86,8 +86,8 @@ impl<'a> Arguments<'a> {
     }
 
     #[inline]
-    pub(super) fn take_function(&mut self) -> Option<UserFunction> {
-        self.function.take()
+    pub(super) fn take_code(&mut self) -> Option<UserCode> {
+        self.code.take()
     }
 
     /// Completes the call signature from the buffers, and empties a buffer that this rank has no use for.
@@ -133,9 +133,7 @@ impl<'a> Arguments<'a> {
         }
         if let Some(operator) = operator {
             self.block_bytes(bytes, 1)?;
-            if let (OperatorKind::BuiltIn(op), Some(scalar)) = (operator, element.scalar()) {
-                op.check(scalar)?;
-            }
+            element.scalar().into_iter().try_for_each(|scalar| operator.check(scalar))?;
         }
         receive.check_writable()
     }

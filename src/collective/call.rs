@@ -1,20 +1,28 @@
-//! One call of a dense collective: it checks the buffers, runs the schedule, and explains a disagreement.
+//! One call of a dense collective: it checks the buffers, runs on a channel or by a schedule, and explains a disagreement.
+//!
+//! A rank with device data first tries for a channel, which takes all ranks. If the first agreement round fails, all
+//! ranks take a second, in which those that can fall back on the schedule.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
+use super::areas::Areas;
 use super::arguments::{Arguments, BlockRanges};
+use super::device::{self, Channels, DeviceCall};
 use super::execute::Executor;
-use super::operator::UserFunction;
+use super::mean::Mean;
+use super::operator::UserCode;
+use super::overlap::Overlap;
 use super::pairwise::Pairwise;
-use super::schedule::ALIGNMENT;
 use super::signature::Kind;
 use super::workspace::{Prepared, Workspace};
 use crate::buffer::{Loan, Memory};
-use crate::comm::{Agreement, Call, Comm, InlineAgreement, POISONED};
-use crate::copy::{Data, DataRef, usable_stream};
-use crate::cuda::Stream;
+use crate::comm::{Agreement, Call, Comm, InlineAgreement, POISONED, SECOND_ROUND};
+use crate::copy::reduce::Kernel;
+use crate::copy::{Data, bound_stream};
+use crate::cuda::{Capture, DeviceMemory, Stream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::exchange::OneOff;
 use crate::layout::Layout;
@@ -25,22 +33,29 @@ pub(super) type Buffers<'a, 'b> = [(&'a Result<Loan<'b>>, Option<&'a Layout>); 2
 /// Gives the error of a call that the ranks refused, and fails if the world has.
 type Running<'a> = Pin<Box<dyn Future<Output = Result<Option<Error>>> + Send + 'a>>;
 
+/// How an attempt has ended, alike on all ranks.
+enum Outcome {
+    Done,
+    /// The agreement round met different signatures.
+    Poisoned,
+    /// They were the same, but the sizes of pairwise blocks were not.
+    Uneven,
+    Refused(Error),
+}
+
 /// The state of a call. It is filled in place and used again, since moving it would cost as much as a short call.
 #[derive(Default)]
 pub(crate) struct Collective {
     number: u64,
     name: &'static str,
-    function: Option<UserFunction>,
+    code: Option<UserCode>,
     /// Why this rank cannot take part. It still tells the others.
     fault: Option<Error>,
-    buffers: [Data; 2],
-    /// Where the schedule has its three areas. A buffer that it cannot work on in place is staged in scratch.
-    bases: [u64; 3],
-    staged: [bool; 2],
-    /// Whether the receive buffer's old contents matter.
-    reads_receive: bool,
-    on_device: bool,
-    side_stream: Option<Arc<Stream>>,
+    areas: Areas,
+    /// For a call that works on a device.
+    kernel: Option<Arc<Kernel>>,
+    on_channel: Option<DeviceCall>,
+    overlap: Overlap,
     /// How many steps of the schedule the inline path has taken.
     taken: usize,
     sent: usize,
@@ -52,68 +67,96 @@ pub(crate) struct Collective {
 impl Collective {
     /// Where the device work of a non-blocking call runs.
     pub fn side_stream(&self) -> Option<&Arc<Stream>> {
-        self.side_stream.as_ref()
+        self.overlap.side_stream()
     }
 
     #[inline(always)]
     pub(super) fn begin(
         &mut self,
-        comm: &Comm,
+        (comm, channels): (&Comm, &Arc<Channels>),
         arguments: &mut Arguments,
         buffers: Buffers,
         is_blocking: bool,
     ) -> Result<()> {
         let kind = arguments.signature().kind;
         (self.name, self.number) = (kind.name(), comm.count_call(kind.name())?);
-        self.reads_receive = matches!((kind, arguments.is_in_place()), (Kind::Allgatherv, _) | (Kind::Allreduce, true));
-        (self.function, self.staged, self.on_device, self.taken) = (arguments.take_function(), [false; 2], false, 0);
-        self.fault = self.prepare(comm, arguments, buffers, is_blocking).err();
+        self.areas.reset(matches!((kind, arguments.is_in_place()), (Kind::Allgatherv, _) | (Kind::Allreduce, true)));
+        (self.code, self.taken) = (arguments.take_code(), 0);
+        self.fault = self.prepare((comm, channels), arguments, buffers, is_blocking).err();
         Ok(())
     }
 
     #[inline(always)]
     fn prepare(
         &mut self,
-        comm: &Comm,
+        (comm, channels): (&Comm, &Arc<Channels>),
         arguments: &mut Arguments,
         [from, to]: Buffers,
         is_blocking: bool,
     ) -> Result<()> {
-        let [send, receive] = &mut self.buffers;
+        let [send, receive] = &mut self.areas.buffers;
         *send = Data::of("send", from.0.as_ref().map_err(Clone::clone)?, from.1)?;
         *receive = Data::of("receive", to.0.as_ref().map_err(Clone::clone)?, to.1)?;
         arguments.check(comm, send, receive, &mut self.blocks)?;
         self.workspace.prepare(comm, arguments.signature(), &self.blocks, arguments.is_in_place());
-        if send.is_on_device() || receive.is_on_device() {
-            usable_stream(comm.stream.as_ref(), "a collective")?;
-            if !is_blocking {
-                self.side_stream = self.workspace.scratch(comm, Memory::Device).fork()?;
-            }
-            self.on_device = self.function.is_none();
-        }
         if self.workspace.prepared().is_pairwise {
-            return self.pairwise.begin(comm, arguments, send, receive);
+            self.pairwise.begin(comm, arguments, send, receive)?;
         }
-        self.place_areas(comm)
+        if send.is_on_device() || receive.is_on_device() || matches!(self.code, Some(UserCode::Cuda(_))) {
+            return self.prepare_device((comm, channels), is_blocking);
+        }
+        self.prepare_schedule(comm)
     }
 
-    /// Where the schedule works.
-    #[inline]
-    fn memory(&self) -> Memory {
-        if self.on_device { Memory::Device } else { Memory::Host }
+    #[inline(never)]
+    fn prepare_device(&mut self, (comm, channels): (&Comm, &Arc<Channels>), is_blocking: bool) -> Result<()> {
+        let operator = if let Some(UserCode::Cuda(operator)) = &self.code { Some(&**operator) } else { None };
+        let stream =
+            bound_stream(comm.stream.as_ref(), if operator.is_some() { "a CUDA operator" } else { "a device buffer" })?;
+        let (context, prepared) = (stream.context(), self.workspace.prepared());
+        let _entered = context.enter()?;
+        let capture = stream.is_capturing()?.then(|| Capture::of(stream)).transpose()?;
+        let (id, obstacle) =
+            (capture.as_ref().map(|it| it.id), device::obstacle(&prepared.signature, comm, capture.is_some()));
+        let is_on_host = self.areas.buffers.iter().any(|buffer| buffer.bytes > 0 && !buffer.is_on_device());
+        if let Some(why) =
+            obstacle.or(is_on_host.then_some("a replay would not move its host buffer")).filter(|_| id.is_some())
+        {
+            return Err(Error::invalid(format!("{} cannot be captured in a CUDA graph: {why}", self.name)));
+        }
+        (self.areas.on_device, self.areas.is_captured) = (!matches!(self.code, Some(UserCode::Host(_))), id.is_some());
+        if self.areas.on_device && (obstacle.is_none() || prepared.signature.operator.is_some()) {
+            let kernel = self.kernel.insert(Kernel::load(context, operator)?);
+            capture.iter().try_for_each(|capture| kernel.keep_for(capture))?;
+        }
+        if !is_blocking {
+            self.overlap.mark(stream, id)?;
+        }
+        if obstacle.is_some() {
+            return self.prepare_schedule(comm);
+        }
+        let call = DeviceCall::new((comm, channels), (self.number, prepared), (stream, id), is_blocking);
+        self.areas.place(call.scratch, false, |bytes| match &capture {
+            // A replay can come at any time, so it has scratch of its own.
+            Some(capture) if bytes > 0 => DeviceMemory::new(context, bytes)?.give_to(capture),
+            _ => self.workspace.scratch(comm, Memory::Device).reserve(bytes),
+        })?;
+        self.on_channel = Some(call);
+        Ok(())
     }
 
     #[inline(always)]
-    fn place_areas(&mut self, comm: &Comm) -> Result<()> {
-        let (memory, mut end) = (self.memory(), self.workspace.prepared().schedule.scratch);
-        for (index, buffer) in self.buffers.iter().enumerate() {
-            self.staged[index] = buffer.bytes > 0 && (buffer.layout().is_some() || buffer.memory != memory);
-            self.bases[index] = if self.staged[index] { end as u64 } else { buffer.address };
-            end = end.saturating_add(if self.staged[index] { buffer.bytes.next_multiple_of(ALIGNMENT) } else { 0 });
+    fn prepare_schedule(&mut self, comm: &Comm) -> Result<()> {
+        if self.overlap.is_marked() {
+            self.overlap.fork(self.workspace.scratch(comm, Memory::Device).side_stream()?)?;
         }
-        self.bases[2] = self.workspace.scratch(comm, memory).reserve(end)?;
-        (0..2).filter(|&index| self.staged[index]).for_each(|index| self.bases[index] += self.bases[2]);
-        Ok(())
+        let Prepared { signature, schedule, is_pairwise, .. } = self.workspace.prepared();
+        if *is_pairwise {
+            return Ok(());
+        }
+        let alters_input = Mean::of(signature, comm).is_some_and(|mean| mean.divisor(true, false) != 1.0);
+        let (scratch, memory) = (schedule.scratch, self.areas.memory());
+        self.areas.place(scratch, alters_input, |bytes| self.workspace.scratch(comm, memory).reserve(bytes))
     }
 
     /// All of a blocking call but its [`end`](Self::end).
@@ -123,11 +166,11 @@ impl Collective {
     #[inline(always)]
     pub(super) unsafe fn run_blocking(
         &mut self,
-        comm: &Comm,
+        (comm, channels): (&Comm, &Arc<Channels>),
         arguments: &mut Arguments,
         buffers: Buffers,
     ) -> Result<()> {
-        self.begin(comm, arguments, buffers, true)?;
+        self.begin((comm, channels), arguments, buffers, true)?;
         // SAFETY: the caller's promise.
         unsafe { if self.run_inline(comm)? { Ok(()) } else { self.run_rest(comm) } }
     }
@@ -135,7 +178,7 @@ impl Collective {
     /// Takes the inline path as far as it goes, and says whether that was the whole call.
     #[inline(always)]
     unsafe fn run_inline(&mut self, comm: &Comm) -> Result<bool> {
-        if self.fault.is_some() || self.on_device || self.staged != [false; 2] {
+        if self.fault.is_some() || !self.areas.are_plain() {
             return Ok(false);
         }
         let Prepared { digest, schedule, is_pairwise, .. } = self.workspace.prepared();
@@ -148,10 +191,14 @@ impl Collective {
             return Ok(is_over);
         }
         // SAFETY: as in `attempt`.
-        self.taken = unsafe { self.executor(comm).run_inline(&schedule.steps, inline) }.map_err(fail)?;
-        let is_over = self.taken == schedule.steps.len();
-        self.sent = if is_over { schedule.sent } else { 0 };
-        Ok(is_over)
+        unsafe {
+            self.taken = self.executor(comm).run_inline(&schedule.steps, inline).map_err(fail)?;
+            if self.taken < schedule.steps.len() {
+                return Ok(false);
+            }
+            self.sent = schedule.sent;
+            self.divide(comm, false).map(|()| true)
+        }
     }
 
     #[inline(never)]
@@ -160,16 +207,14 @@ impl Collective {
         comm.block_on(pin!(unsafe { self.run(comm) }))
     }
 
-    /// Carries out a non-blocking call, on its side stream. The box keeps this code out of the typed shells.
+    /// Carries out a non-blocking call. The box keeps this code out of the typed shells.
     ///
     /// # Safety
     /// As for [`run`](Self::run).
     pub unsafe fn run_started<'a>(&'a mut self, comm: &'a Comm) -> Running<'a> {
         Box::pin(async move {
-            let mut comm = comm.clone();
-            comm.stream = self.side_stream.clone();
             // SAFETY: the caller's promise.
-            match unsafe { self.run(&comm) }.await {
+            match unsafe { self.run(comm) }.await {
                 // After a failure, nothing says when the device is done with the buffers.
                 Err(error) if !comm.runtime().is_sound() => Err(error),
                 outcome => Ok(outcome.err()),
@@ -177,7 +222,7 @@ impl Collective {
         })
     }
 
-    /// Takes part in what is left of the call, on the stream of `comm`.
+    /// Takes part in what is left of the call.
     ///
     /// # Safety
     /// The buffers must stay valid, and free of other use, until this has ended or been dropped, and on a device until
@@ -185,57 +230,111 @@ impl Collective {
     #[inline]
     async unsafe fn run(&mut self, comm: &Comm) -> Result<()> {
         // SAFETY: the caller's promise.
-        match unsafe { self.attempt(comm) }.await {
-            Ok(true) => Ok(()),
-            Ok(false) => Box::pin(self.explain(comm)).await,
+        let outcome = unsafe {
+            let first = match self.on_channel.take() {
+                Some(call) => self.attempt_on_channel(comm, call).await,
+                None => self.attempt(comm, self.number).await,
+            };
+            if let Ok(Outcome::Poisoned) = first { Box::pin(self.attempt_again(comm)).await } else { first }
+        };
+        match outcome {
+            Ok(Outcome::Done) => Ok(()),
+            Ok(Outcome::Refused(error)) => Err(error),
+            Ok(Outcome::Poisoned | Outcome::Uneven) => Box::pin(self.explain(comm)).await,
             // The other ranks cannot know how far this one got.
             Err(error) => Err(comm.runtime().fail(error)),
         }
     }
 
-    /// Says whether the ranks agreed, and so carried it out.
+    /// The communicator, on the stream that the call's device work runs on.
     #[inline]
-    async unsafe fn attempt(&mut self, comm: &Comm) -> Result<bool> {
-        if self.fault.is_some() {
-            return Box::pin(Agreement::new(comm, self.name, self.number, POISONED).run()).await.map(|()| false);
+    fn at_work<'a>(&self, comm: &'a Comm) -> Cow<'a, Comm> {
+        let mut comm = Cow::Borrowed(comm);
+        self.side_stream().into_iter().for_each(|stream| comm.to_mut().stream = Some(stream.clone()));
+        comm
+    }
+
+    async unsafe fn attempt_on_channel(&mut self, comm: &Comm, mut call: DeviceCall) -> Result<Outcome> {
+        if !call.agree(comm, self.workspace.prepared()).await? {
+            if !self.areas.is_captured {
+                self.fault = self.prepare_schedule(comm).err();
+            }
+            return Ok(Outcome::Poisoned);
         }
-        let Prepared { digest, schedule, is_pairwise, .. } = self.workspace.prepared();
-        let (mut agreement, mut messages) = (Agreement::new(comm, self.name, self.number, *digest), OneOff::new(comm));
-        if *is_pairwise {
-            let sent = self.pairwise.bytes_to_send(comm.rank);
-            // SAFETY: the caller's promise.
-            let is_agreed = unsafe { self.pairwise.run(comm, &mut agreement, &mut messages) }.await?;
-            self.sent = if is_agreed { sent } else { 0 };
-            return Ok(is_agreed);
+        let prepared = self.workspace.prepared();
+        match call.open(comm, prepared).await {
+            Ok(stream) if self.overlap.is_marked() => self.overlap.fork(stream)?,
+            Ok(_) => {}
+            Err(error) => return Ok(Outcome::Refused(error)),
         }
+        let (comm, kernel) = (&self.at_work(comm), self.kernel.as_ref().expect("a call on a channel has one"));
+        let key = Agreement::new(comm, self.name, self.number, prepared.digest).match_key();
         // SAFETY: the caller's promise. The buffers fit the call signature, and the scratch is this call's alone.
         unsafe {
-            for index in (0..1 + usize::from(self.reads_receive)).filter(|&index| self.staged[index]) {
-                messages.copy(self.buffers[index].view(), self.stage(index), agreement.match_key())?;
-                messages.wait().await?;
-            }
-            self.executor(comm).run(&schedule.steps[self.taken..], &mut agreement, &mut messages).await?;
-            if !agreement.is_agreed() {
-                return Ok(false);
-            }
-            if self.staged[1] && schedule.writes {
-                messages.copy(self.stage(1), self.buffers[1].view(), agreement.match_key())?;
-                messages.wait().await?;
-            }
+            self.areas.load(comm, key).await?;
+            self.sent = call.enqueue(comm, prepared, kernel, self.areas.bases).await?;
+            self.areas.store(comm, key).await?;
         }
-        self.sent = schedule.sent;
-        Ok(true)
+        self.overlap.end_work().map(|()| Outcome::Done)
+    }
+
+    #[cold]
+    async unsafe fn attempt_again(&mut self, comm: &Comm) -> Result<Outcome> {
+        self.taken = 0;
+        self.pairwise.restart();
+        // SAFETY: the caller's promise.
+        unsafe { self.attempt(comm, self.number | SECOND_ROUND) }.await
+    }
+
+    /// By the schedule, or pairwise, in the agreement round with this number.
+    #[inline]
+    async unsafe fn attempt(&mut self, comm: &Comm, round: u64) -> Result<Outcome> {
+        if self.fault.is_some() || self.areas.is_captured {
+            return Box::pin(Agreement::new(comm, self.name, round, POISONED).run()).await.map(|_| Outcome::Poisoned);
+        }
+        let (comm, Prepared { digest, schedule, is_pairwise, .. }) = (&self.at_work(comm), self.workspace.prepared());
+        let (mut agreement, mut messages) = (Agreement::new(comm, self.name, round, *digest), OneOff::new(comm));
+        // SAFETY: the caller's promise. The buffers fit the call signature, and the scratch is this call's alone.
+        let sent = unsafe {
+            if *is_pairwise {
+                let sent = self.pairwise.bytes_to_send(comm.rank);
+                self.pairwise.run(comm, &mut agreement, &mut messages).await?.then_some(sent)
+            } else {
+                self.areas.load(comm, agreement.match_key()).await?;
+                self.divide(comm, true)?;
+                self.executor(comm).run(&schedule.steps[self.taken..], &mut agreement, &mut messages).await?;
+                if agreement.is_agreed() && schedule.writes {
+                    self.divide(comm, false)?;
+                    self.areas.store(comm, agreement.match_key()).await?;
+                }
+                agreement.is_agreed().then_some(schedule.sent)
+            }
+        };
+        self.overlap.end_work()?;
+        self.sent = sent.unwrap_or(0);
+        Ok(match sent {
+            Some(_) => Outcome::Done,
+            None if agreement.is_agreed() => Outcome::Uneven,
+            None => Outcome::Poisoned,
+        })
     }
 
     #[inline]
     fn executor<'a>(&'a self, comm: &'a Comm) -> Executor<'a> {
-        let combine = self.workspace.prepared().combine;
-        Executor { comm, bases: self.bases, memory: self.memory(), combine, function: self.function.as_ref() }
+        let (bases, memory, combine) = (self.areas.bases, self.areas.memory(), self.workspace.prepared().combine);
+        let function = if let Some(UserCode::Host(function)) = &self.code { Some(function) } else { None };
+        let size = self.workspace.prepared().signature.element.size();
+        Executor { comm, bases, memory, combine, function, kernel: self.kernel.as_deref().map(|kernel| (kernel, size)) }
     }
 
-    /// A staged buffer's copy in scratch.
-    fn stage(&self, index: usize) -> DataRef<'static> {
-        DataRef::contiguous(self.bases[index], self.buffers[index].bytes, self.memory())
+    /// A mean's division before its schedule, or after it.
+    #[inline]
+    unsafe fn divide(&self, comm: &Comm, is_before: bool) -> Result<()> {
+        let Prepared { signature, schedule, .. } = self.workspace.prepared();
+        let Some(mean) = Mean::of(signature, comm).filter(|_| is_before || schedule.writes) else { return Ok(()) };
+        let area = self.areas.area(if is_before { self.areas.input() } else { 1 });
+        // SAFETY: the area is the result's, or a copy of the input.
+        unsafe { self.executor(comm).divide(area, mean, mean.divisor(is_before, !is_before)) }
     }
 
     /// Finds out with the other ranks what went wrong, and fails as they do.
@@ -250,7 +349,8 @@ impl Collective {
                 Err(ErrorKind::Mismatch { what, rank, has, other, other_has }.into())
             }
         };
-        let own = call.allreduce(self.workspace.prepared().signature.describe(&self.blocks), compare).await?;
+        let place = if self.areas.is_captured { " in the capture of a CUDA graph" } else { "" };
+        let own = call.allreduce(self.workspace.prepared().signature.describe(&self.blocks) + place, compare).await?;
         self.pairwise.find_mismatch(&mut call).await?;
         Err(Error::protocol(format!("ranks disagree on how to carry out {own}: do they run the same build?")))
     }
@@ -258,10 +358,10 @@ impl Collective {
     /// Orders the stream of `comm`, the one that the call began with, after all its work. Gives the bytes that it sent.
     #[inline(always)]
     pub(super) fn end(&mut self, comm: &Comm) -> u64 {
-        if self.side_stream.take().is_some() {
-            self.workspace.scratch(comm, Memory::Device).join().map_err(|error| comm.runtime().fail(error)).ok();
+        if let Some(stream) = comm.stream.as_ref().filter(|_| self.overlap.is_marked()) {
+            self.overlap.join(stream).map_err(|error| comm.runtime().fail(error)).ok();
         }
-        (self.function, self.buffers) = (None, Default::default());
+        (self.code, self.kernel, self.on_channel, self.areas.buffers) = Default::default();
         self.blocks.clear();
         self.pairwise.clear();
         self.workspace.trim();

@@ -3,10 +3,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::mean::Mean;
 use super::operator::UserFunction;
 use super::schedule::{Action, Area, LocalStep, Segment, Step};
 use crate::buffer::Memory;
 use crate::comm::{Agreement, Arrival, Comm, InlineAgreement};
+use crate::copy::reduce::{Arithmetic, Kernel};
 use crate::copy::{Combine, DataRef};
 use crate::error::{ErrorKind, Result};
 use crate::exchange::{OneOff, copy_local};
@@ -20,6 +22,8 @@ pub(super) struct Executor<'a> {
     /// How to reduce, unless the program has its own function.
     pub combine: Combine,
     pub function: Option<&'a UserFunction>,
+    /// What reduces on a device, and the size of an element.
+    pub kernel: Option<(&'a Kernel, usize)>,
 }
 
 impl Executor<'_> {
@@ -133,7 +137,7 @@ impl Executor<'_> {
 
     #[inline]
     unsafe fn reduce(&self, from: DataRef, into: DataRef, layout: &Layout) -> Result<()> {
-        // SAFETY: as for `run`. The operator has been checked, and one of the program's always works on the host.
+        // SAFETY: as for `run`. The operator has been checked, and a function of the program's gets host memory.
         unsafe {
             if let Some(function) = self.function {
                 let into = std::slice::from_raw_parts_mut(into.address as *mut u8, into.bytes);
@@ -141,9 +145,30 @@ impl Executor<'_> {
                 return catch_unwind(AssertUnwindSafe(|| function(into, from.slice())))
                     .map_err(|_| ErrorKind::Panicked("a reduction operator panicked".into()).into());
             }
-            let needs_program = !matches!((self.combine, self.memory), (Combine::Reduce(..), Memory::Host));
+            if let Some(((kernel, size), stream)) = self.kernel.zip(self.comm.stream.as_ref()) {
+                let places = (&[into.address, from.address][..], into.address);
+                return kernel.combine(Arithmetic::of(self.combine), places, (into.bytes, size), stream);
+            }
+            let needs_program = matches!(self.combine, Combine::Pick(_));
             let into = if needs_program { DataRef::with_layout(into.address, layout, self.memory) } else { into };
             copy_local(self.comm, from, into.combining(self.combine))
         }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), and the area must be writable.
+    pub unsafe fn divide(&self, area: DataRef, mean: Mean, divisor: f32) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.kernel.zip(self.comm.stream.as_ref()) {
+                _ if divisor == 1.0 || area.bytes == 0 => {}
+                Some(((kernel, size), stream)) => {
+                    let arithmetic = Arithmetic::of(self.combine).over(divisor);
+                    kernel.combine(arithmetic, (&[area.address], area.address), (area.bytes, size), stream)?;
+                }
+                None => mean.divide_on_host(area, divisor),
+            }
+        }
+        Ok(())
     }
 }

@@ -6,15 +6,19 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::copy::{Combine, Element, Located, Number, Op, Pick, Scalar};
+use crate::copy::{Combine, CudaOperator, Element, Located, Number, Op, Pick, Scalar};
+use crate::error::{Error, Result};
 
 /// As much of an operator as ranks compare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum OperatorKind {
     BuiltIn(Op),
     Pick(Pick),
+    Mean,
     Commutative,
     Ordered,
+    /// By its digest.
+    Cuda(u64),
 }
 
 impl OperatorKind {
@@ -23,8 +27,27 @@ impl OperatorKind {
     pub fn combine(self, element: Element) -> Combine {
         match (self, element.scalar()) {
             (OperatorKind::BuiltIn(op), Some(scalar)) => Combine::Reduce(op, scalar),
+            (OperatorKind::Mean, Some(scalar)) => Combine::Reduce(Op::Sum, scalar),
             (OperatorKind::Pick(pick), _) => Combine::Pick(pick),
             _ => Combine::Replace,
+        }
+    }
+
+    /// Whether its operands must stay in order of rank.
+    #[inline]
+    pub fn is_ordered(self) -> bool {
+        matches!(self, OperatorKind::Ordered | OperatorKind::Cuda(_))
+    }
+
+    /// Checks that it has a meaning for `scalar`.
+    #[inline]
+    pub fn check(self, scalar: Scalar) -> Result<()> {
+        match self {
+            OperatorKind::BuiltIn(op) => op.check(scalar),
+            OperatorKind::Mean if scalar.is_integer() => {
+                Err(Error::invalid(format!("the mean needs floating-point numbers, but the elements are {scalar:?}")))
+            }
+            _ => Ok(()),
         }
     }
 }
@@ -34,6 +57,8 @@ impl fmt::Display for OperatorKind {
         match self {
             OperatorKind::Commutative => f.write_str("a commutative operator of the program's"),
             OperatorKind::Ordered => f.write_str("an ordered operator of the program's"),
+            OperatorKind::Cuda(digest) => write!(f, "the CUDA operator whose source has the hash {digest:016x}"),
+            OperatorKind::Mean => f.write_str("Mean"),
             OperatorKind::BuiltIn(op) => write!(f, "{op:?}"),
             OperatorKind::Pick(Pick { greatest, value, index }) => {
                 write!(f, "{}_location of {value:?} at {index:?}", if *greatest { "max" } else { "min" })
@@ -45,12 +70,19 @@ impl fmt::Display for OperatorKind {
 /// As `MPI_User_function`, but it leaves the result in the first slice.
 pub(super) type UserFunction = Arc<dyn Fn(&mut [u8], &[u8]) + Send + Sync>;
 
+#[derive(Clone)]
+pub(super) enum UserCode {
+    Host(UserFunction),
+    Cuda(Arc<CudaOperator>),
+}
+
 /// A reduction operator for elements of type `T`.
 ///
 /// Reductions take an [`Op`], an operator, or a reference to one. Every operator must be associative. A call keeps its
 /// operator alive, so it can be dropped at any time.
 ///
-/// The program's closures run on the host, on any thread of the process, and device data is staged through them.
+/// The program's closures run on the host, on any thread of the process, and device data is staged through them. Its
+/// [CUDA source](Self::cuda) runs on the device.
 ///
 /// ```
 /// use selvedge::{Operator, World};
@@ -67,7 +99,7 @@ pub struct Operator<T> {
     pub(super) kind: OperatorKind,
     pub(super) element: Element,
     /// Only an operator of the program's has one.
-    pub(super) function: Option<UserFunction>,
+    pub(super) code: Option<UserCode>,
     typed: PhantomData<fn(T)>,
 }
 
@@ -89,7 +121,49 @@ impl<T: Pod> Operator<T> {
                 into.copy_from_slice(bytemuck::bytes_of(&combined));
             }
         };
-        Operator { kind, element: Element::of::<T>(), function: Some(Arc::new(function)), typed: PhantomData }
+        Self::new(kind, Element::of::<T>(), Some(UserCode::Host(Arc::new(function))))
+    }
+
+    /// An operator that runs on the GPU. `source` is CUDA C++ that defines `__device__ E combine(E a, E b)`, for a type
+    /// `E` that is laid out as `T` is. `a` always comes from lower ranks than `b`. Host data is staged through the GPU.
+    ///
+    /// ```no_run
+    /// let largest = selvedge::Operator::<f32>::cuda(
+    ///     "__device__ float combine(float a, float b) { return fabsf(b) > fabsf(a) ? b : a; }",
+    /// )?;
+    /// # Ok::<(), selvedge::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) with the compiler's message, or why NVRTC cannot be used.
+    pub fn cuda(source: &str) -> Result<Self> {
+        Self::compile(Element::of::<T>(), source)
+    }
+}
+
+impl<T> Operator<T> {
+    #[inline]
+    fn new(kind: OperatorKind, element: Element, code: Option<UserCode>) -> Self {
+        Operator { kind, element, code, typed: PhantomData }
+    }
+
+    fn compile(element: Element, source: &str) -> Result<Self> {
+        let compiled = CudaOperator::compile(source, element.size())?;
+        Ok(Self::new(OperatorKind::Cuda(compiled.digest), element, Some(UserCode::Cuda(Arc::new(compiled)))))
+    }
+
+    /// The bytes of one of its elements.
+    pub fn element_size(&self) -> usize {
+        self.element.size()
+    }
+}
+
+impl<T: Number> Operator<T> {
+    /// The sum over the number of its terms, like `ncclAvg`, for floating-point and complex numbers.
+    #[inline]
+    pub fn mean() -> Self {
+        Self::new(OperatorKind::Mean, Element::Number(T::SCALAR), None)
     }
 }
 
@@ -97,12 +171,18 @@ impl Operator<u8> {
     /// A built-in operator for buffers of bytes, whose real type is known only at run time.
     #[inline]
     pub fn untyped(op: Op, scalar: Scalar) -> Self {
-        Operator {
-            kind: OperatorKind::BuiltIn(op),
-            element: Element::Number(scalar),
-            function: None,
-            typed: PhantomData,
-        }
+        Self::new(OperatorKind::BuiltIn(op), Element::Number(scalar), None)
+    }
+
+    /// [`mean`](Self::mean) for buffers of bytes.
+    #[inline]
+    pub fn untyped_mean(scalar: Scalar) -> Self {
+        Self::new(OperatorKind::Mean, Element::Number(scalar), None)
+    }
+
+    /// [`cuda`](Self::cuda) for buffers of bytes, whose elements have `size` bytes.
+    pub fn untyped_cuda(size: usize, source: &str) -> Result<Self> {
+        Self::compile(Element::Bytes(size), source)
     }
 
     /// An operator of the program's for buffers of bytes. `function` gets two slices of whole elements of `size` bytes,
@@ -114,7 +194,7 @@ impl Operator<u8> {
         function: impl Fn(&mut [u8], &[u8]) + Send + Sync + 'static,
     ) -> Self {
         let kind = if commutative { OperatorKind::Commutative } else { OperatorKind::Ordered };
-        Operator { kind, element: Element::Bytes(size), function: Some(Arc::new(function)), typed: PhantomData }
+        Self::new(kind, Element::Bytes(size), Some(UserCode::Host(Arc::new(function))))
     }
 }
 
@@ -131,26 +211,21 @@ impl<V: Number + PartialOrd, I: Number + Ord> Operator<Located<V, I>> {
 
     fn picking(greatest: bool) -> Self {
         let kind = OperatorKind::Pick(Pick { greatest, value: V::SCALAR, index: I::SCALAR });
-        Operator { kind, element: Element::of::<Located<V, I>>(), function: None, typed: PhantomData }
+        Self::new(kind, Element::of::<Located<V, I>>(), None)
     }
 }
 
 impl<T: Number> From<Op> for Operator<T> {
     #[inline]
     fn from(op: Op) -> Self {
-        Operator {
-            kind: OperatorKind::BuiltIn(op),
-            element: Element::Number(T::SCALAR),
-            function: None,
-            typed: PhantomData,
-        }
+        Self::new(OperatorKind::BuiltIn(op), Element::Number(T::SCALAR), None)
     }
 }
 
 impl<T> From<&Operator<T>> for Operator<T> {
     #[inline]
     fn from(operator: &Operator<T>) -> Self {
-        Operator { function: operator.function.clone(), ..*operator }
+        Operator { code: operator.code.clone(), ..*operator }
     }
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::arguments::Arguments;
 use crate::buffer::Memory;
-use crate::comm::{Agreement, Arrival, Call, Comm, Hop, InlineAgreement, Leg};
+use crate::comm::{Agreement, Arrival, Call, Comm, Hop, InlineAgreement, fingerprint};
 use crate::copy::{Data, DataRef};
 use crate::error::{ErrorKind, Result};
 use crate::exchange::{OneOff, OneOffPattern, copy_local};
@@ -25,15 +25,7 @@ pub(super) struct Pairwise {
     /// How many hops of the agreement round have been taken, and the sum of the checksums that they have gathered.
     hops: usize,
     sum: u64,
-}
-
-/// A number that tells one transfer from another, and whose sums do too.
-fn fingerprint(from: usize, to: usize, bytes: usize) -> u64 {
-    let mix = |state: u64, word: usize| {
-        let wide = u128::from(state ^ word as u64) * 0x9e37_79b9_7f4a_7c15;
-        wide as u64 ^ (wide >> 64) as u64
-    };
-    [from, to, bytes, 0].into_iter().fold(0x243f_6a88_85a3_08d3, mix)
+    own_sum: u64,
 }
 
 fn find(blocks: &[(usize, Data)], peer: usize) -> Option<&Data> {
@@ -51,6 +43,13 @@ impl Pairwise {
     #[inline]
     pub fn clear(&mut self) {
         self.pattern.clear();
+        self.restart();
+    }
+
+    /// Goes back to before the agreement round.
+    #[inline]
+    pub fn restart(&mut self) {
+        (self.hops, self.sum) = (0, self.own_sum);
         self.piggybacked.iter_mut().for_each(Vec::clear);
         self.early.clear();
         self.early_bytes.clear();
@@ -60,9 +59,10 @@ impl Pairwise {
     pub fn begin(&mut self, comm: &Comm, arguments: &Arguments, send: &Data, receive: &Data) -> Result<()> {
         arguments.list_blocks(comm, send, receive, &mut self.pattern)?;
         let OneOffPattern { sends, receives } = &self.pattern;
-        let sent = sends.iter().map(|(to, block)| fingerprint(comm.rank, *to, block.bytes));
-        let expected = receives.iter().map(|(from, block)| fingerprint(*from, comm.rank, block.bytes));
-        (self.hops, self.sum) = (0, sent.chain(expected.map(u64::wrapping_neg)).fold(0, u64::wrapping_add));
+        let sent = sends.iter().map(|(to, block)| fingerprint([comm.rank, *to, block.bytes]));
+        let expected = receives.iter().map(|(from, block)| fingerprint([*from, comm.rank, block.bytes]));
+        self.own_sum = sent.chain(expected.map(u64::wrapping_neg)).fold(0, u64::wrapping_add);
+        self.sum = self.own_sum;
         Ok(())
     }
 
@@ -106,7 +106,7 @@ impl Pairwise {
         let (hop, later) = (&comm.tree().hops[self.hops], &comm.tree().hops[self.hops + 1..]);
         // SAFETY: the tree message is one word.
         let theirs = unsafe { (address as *const u64).read_unaligned() };
-        self.sum = if hop.leg == Leg::Down { theirs } else { self.sum.wrapping_add(theirs) };
+        self.sum = hop.add_up(self.sum, theirs);
         if piggyback.is_empty() {
             return Ok(());
         }

@@ -1,10 +1,12 @@
 //! The call states that a communicator keeps for reuse, and the entry point of blocking collectives.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::arguments::Arguments;
 use super::call::{Buffers, Collective};
+use super::device::Channels;
 use crate::comm::Comm;
 use crate::error::Result;
 use crate::os::Lock;
@@ -19,6 +21,7 @@ pub(crate) struct Pool {
     idle: Lock<Vec<Box<Collective>>>,
     /// The bytes that finished calls have sent to others: those that used `first`, and the rest.
     sent: [AtomicU64; 2],
+    channels: Arc<Channels>,
 }
 
 /// Ends a call that panics, or the next would find the addresses of its blocks.
@@ -48,7 +51,7 @@ impl Pool {
         };
         let unwinding = Unwinding(call, comm);
         // SAFETY: the caller's promise.
-        let result = unsafe { unwinding.0.run_blocking(comm, arguments, buffers) };
+        let result = unsafe { unwinding.0.run_blocking((comm, &self.channels), arguments, buffers) };
         std::mem::forget(unwinding);
         // Only the lock's holder writes this count, which spares it an atomic sum.
         first.iter_mut().for_each(|call| self.sent[0].store(self.sent[0].load(Relaxed) + call.end(comm), Relaxed));
@@ -59,7 +62,7 @@ impl Pool {
     /// Begins any non-blocking collective, which [`Collective::run_started`] then carries out.
     pub fn start(&self, comm: &Comm, arguments: &mut Arguments, buffers: Buffers) -> Result<Box<Collective>> {
         let mut call = self.take();
-        call.begin(comm, arguments, buffers, false).map(|()| call)
+        call.begin((comm, &self.channels), arguments, buffers, false).map(|()| call)
     }
 
     fn take(&self) -> Box<Collective> {

@@ -48,7 +48,7 @@ pub(super) enum LocalStep {
         from: Segment,
         to: Segment,
     },
-    /// `into = into op from`. The layout keeps the program that does it on a device.
+    /// `into = into op from`. The layout keeps the program that picks located values on the host.
     Reduce {
         from: Segment,
         into: Segment,
@@ -238,7 +238,7 @@ impl<'a> ScheduleBuilder<'a> {
 
     /// By the end of the next wait, `into = into op message`.
     pub fn receive_reduce(&mut self, from: usize, into: Segment) {
-        if let Some(OperatorKind::BuiltIn(_)) = self.operator {
+        if let Some(OperatorKind::BuiltIn(_) | OperatorKind::Mean) = self.operator {
             return self.post_receive(from, into, true);
         }
         let arrival = self.scratch(into.bytes);

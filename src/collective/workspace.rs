@@ -18,8 +18,8 @@ const KEPT_STREAMS: usize = 4;
 /// A schedule, and the call that it is for.
 pub(super) struct Prepared {
     pub signature: CallSignature,
-    in_place: bool,
-    blocks: Vec<Range<usize>>,
+    pub in_place: bool,
+    pub blocks: Vec<Range<usize>>,
     pub digest: u64,
     pub schedule: Schedule,
     /// Whether blocks go straight from rank to rank instead.

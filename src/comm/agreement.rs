@@ -15,12 +15,26 @@ use super::communicator::Comm;
 use super::fastbox::{Fastbox, TreeMessage};
 use super::tree::Hop;
 use super::tree_links::WARM;
+use crate::buffer::Memory;
 use crate::copy::{Data, DataRef};
 use crate::error::{Error, ErrorKind, Result};
 use crate::p2p::{MatchKey, Need, RawRequest};
 
 /// The signature of a rank that has a fault, or knows of a disagreement.
 pub(crate) const POISONED: u64 = 0;
+/// Marks a call's number in the round that follows a poisoned one. Ranks may differ only in where their data is.
+pub(crate) const SECOND_ROUND: u64 = 1 << 62;
+
+/// A number that tells one list of words from another, and whose sums do too.
+#[inline]
+pub(crate) fn fingerprint<const N: usize>(words: [usize; N]) -> u64 {
+    let mix = |state: u64, word: usize| {
+        let wide = u128::from(state ^ word as u64) * 0x9e37_79b9_7f4a_7c15;
+        wide as u64 ^ (wide >> 64) as u64
+    };
+    mix(words.into_iter().fold(0x243f_6a88_85a3_08d3, mix), 0)
+}
+
 /// The bytes that a hop has brought.
 pub(crate) struct Arrival<'a> {
     pub address: u64,
@@ -77,7 +91,7 @@ impl<'a> Agreement<'a> {
     /// Has `attempt` try the hop's fastbox, if it has one.
     #[inline]
     fn poll_fastbox<T>(&self, hop: &Hop, attempt: impl FnOnce(&mut Fastbox) -> Option<T>) -> Poll<Result<Option<T>>> {
-        if self.call < WARM {
+        if self.call & !SECOND_ROUND < WARM {
             return Poll::Ready(Ok(None));
         }
         let mut fastboxes = self.comm.shared.fastboxes.lock();
@@ -216,19 +230,38 @@ impl<'a> Agreement<'a> {
         Ok(())
     }
 
-    /// The whole agreement round, with no data.
-    pub async fn run(mut self) -> Result<()> {
+    /// The whole agreement round, with no data. Says whether the ranks agreed.
+    pub async fn run(mut self) -> Result<bool> {
+        self.carry(0, 0).await.map(|_| self.is_agreed())
+    }
+
+    /// The whole agreement round. If the ranks agree, it gives the wrapping sum of their words.
+    pub async fn sum(&mut self, word: u64) -> Result<u64> {
+        self.carry(word, size_of::<u64>()).await
+    }
+
+    async fn carry(&mut self, mut sum: u64, bytes: usize) -> Result<u64> {
+        let place = |word: *mut u64| DataRef::contiguous(word as u64, bytes, Memory::Host);
+        let (mut sent, mut spare) = (sum, 0);
         for hop in &self.comm.tree().hops {
-            // SAFETY: no bytes are touched.
+            // SAFETY: the words outlive the hops, what is sent changes only when a hop has been received, and an arrival
+            // has as many bytes as the spare.
             unsafe {
                 if hop.sends {
-                    self.send_hop(hop, DataRef::EMPTY, &[]).await?;
-                } else {
-                    self.receive_hop(hop, DataRef::EMPTY, |_| Ok(())).await?;
+                    self.send_hop(hop, place(&raw mut sent), &[]).await?;
+                    continue;
                 }
+                let add = |arrival: Arrival| {
+                    if bytes > 0 && arrival.so_far.is_none() {
+                        sum = hop.add_up(sum, (arrival.address as *const u64).read_unaligned());
+                    }
+                    Ok(())
+                };
+                self.receive_hop(hop, place(&raw mut spare), add).await?;
+                sent = sum;
             }
         }
-        self.finish().await
+        self.finish().await.map(|()| sum)
     }
 }
 
@@ -244,7 +277,7 @@ mod tests {
     #[test]
     fn a_call_that_was_overtaken_still_sends_its_tree_message() {
         let endpoints = World::alone().unwrap().host_endpoints(2).unwrap();
-        type Round<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
+        type Round<'a> = Pin<Box<dyn Future<Output = Result<bool>> + 'a>>;
         let round =
             |rank: usize, call| Box::pin(Agreement::new(&endpoints[rank].comm, "a test", call, 1).run()) as Round;
         let run = |mut rounds: Vec<Round>| {

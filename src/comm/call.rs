@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Comm;
-use super::agreement::Agreement;
+use super::agreement::{Agreement, SECOND_ROUND};
 use crate::error::{Error, ErrorKind, Result};
 use crate::p2p::{ContextId, encode};
 
@@ -55,7 +55,7 @@ impl Call {
         }
     }
 
-    /// Goes on with a call whose agreement round found a disagreement, so that the ranks can tell each other what it is.
+    /// Goes on with a call that has had its agreement round: to set something up, or to explain a disagreement.
     pub fn after_agreement(comm: Comm, name: &'static str, number: u64) -> Self {
         Call { unopened: None, ..Call::new(comm, name, number) }
     }
@@ -88,8 +88,12 @@ impl Call {
     async fn reduce(&mut self, mut value: Result<Vec<u8>>, merge: &mut Merge<'_>) -> Result<Vec<u8>> {
         if let Some(number) = self.unopened.take() {
             // Whatever its verdict, the names are compared next.
-            let opened = Agreement::new(&self.comm, self.name, number, SIGNATURE).run().await;
-            opened.map_err(|error| self.comm.runtime().fail(error))?;
+            for round in [number, number | SECOND_ROUND] {
+                let opened = Agreement::new(&self.comm, self.name, round, SIGNATURE).run().await;
+                if opened.map_err(|error| self.comm.runtime().fail(error))? {
+                    break;
+                }
+            }
         }
         // Ranks in different calls may have taken different steps so far.
         let context_id =

@@ -10,7 +10,7 @@ mod keep;
 mod tree;
 mod tree_links;
 
-pub(crate) use self::agreement::{Agreement, Arrival, POISONED};
+pub(crate) use self::agreement::{Agreement, Arrival, POISONED, SECOND_ROUND, fingerprint};
 pub use self::attributes::AttributeKey;
 pub(crate) use self::call::Call;
 pub(crate) use self::communicator::Comm;

@@ -45,6 +45,14 @@ pub(crate) struct Hop {
     pub destinations: Positions,
 }
 
+impl Hop {
+    /// A rank's part of a wrapping sum over all ranks, once this hop has brought `theirs`.
+    #[inline]
+    pub fn add_up(&self, own: u64, theirs: u64) -> u64 {
+        if self.leg == Leg::Down { theirs } else { own.wrapping_add(theirs) }
+    }
+}
+
 /// One rank's view of the tree.
 #[derive(Debug)]
 pub(crate) struct Tree {
@@ -140,6 +148,10 @@ impl Tree {
 
     pub fn size(&self) -> usize {
         self.nodes[self.nodes.len() - 1]
+    }
+
+    pub fn spans_nodes(&self) -> bool {
+        self.nodes.len() > 2
     }
 
     pub fn group_count(&self) -> usize {

@@ -14,9 +14,14 @@ use crate::cuda::Stream;
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 
+/// An endpoint's `stream`, which `user` needs.
+pub(crate) fn bound_stream<'a>(stream: Option<&'a Arc<Stream>>, user: &str) -> Result<&'a Arc<Stream>> {
+    stream.ok_or_else(|| Error::invalid(format!("{user} needs an endpoint that is bound to a stream")))
+}
+
 /// An endpoint's `stream`, if `call` can move a device buffer on it now.
 pub(crate) fn usable_stream<'a>(stream: Option<&'a Arc<Stream>>, call: &str) -> Result<&'a Arc<Stream>> {
-    let stream = stream.ok_or_else(|| Error::invalid("a device buffer needs an endpoint that is bound to a stream"))?;
+    let stream = bound_stream(stream, "a device buffer")?;
     // The default stream is that of the current context.
     let _entered = stream.context().enter()?;
     if stream.is_capturing()? {
@@ -55,6 +60,16 @@ pub(crate) unsafe fn copy_range(
         }
     }
     Ok(())
+}
+
+/// Copies all of `from` within a device, on a stream that is capturing a graph.
+///
+/// # Safety
+/// As for [`copy_range`], in every replay.
+pub(crate) unsafe fn copy_in_capture(from: DataRef, to: DataRef, stream: &Stream) -> Result<()> {
+    let job = CopyJob { from, to, bytes: 0..from.bytes as u64, captured: true };
+    // SAFETY: the caller's promise.
+    stream.context().acquire(|| unsafe { run(&job, Some(stream)) })
 }
 
 /// The cases of [`copy_range`] that need a program or staging.

@@ -42,6 +42,10 @@ impl Scalar {
             Scalar::Complex64 => 16,
         }
     }
+
+    pub(crate) const fn is_integer(self) -> bool {
+        !matches!(self, Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64 | Scalar::Complex32 | Scalar::Complex64)
+    }
 }
 
 /// A Rust type that copies can combine: the integers up to 64 bits, `half`'s `f16` and `bf16`, `f32`, `f64`, and
@@ -115,12 +119,11 @@ impl Op {
     #[inline]
     pub fn check(self, scalar: Scalar) -> Result<()> {
         let complex = matches!(scalar, Scalar::Complex32 | Scalar::Complex64);
-        let float = matches!(scalar, Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64);
         let needs = match self {
             Op::Sum | Op::Product => return Ok(()),
             Op::Min | Op::Max if !complex => return Ok(()),
             Op::Min | Op::Max => "real numbers",
-            _ if !complex && !float => return Ok(()),
+            _ if scalar.is_integer() => return Ok(()),
             _ => "integers",
         };
         Err(Error::invalid(format!("the operator {self:?} needs {needs}, but the elements are {scalar:?}")))

@@ -151,6 +151,17 @@ impl Context {
         Ok(self.0.attribute(attribute)?)
     }
 
+    /// Its compute capability, such as 75 for 7.5.
+    pub fn capability(&self) -> Result<u32> {
+        let major = self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok((10 * major + minor) as u32)
+    }
+
+    pub fn multiprocessors(&self) -> Result<u32> {
+        self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).map(|count| count as u32)
+    }
+
     /// Makes this context current until the guard drops.
     #[inline]
     pub fn enter(&self) -> Result<Entered> {

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use super::pool::{self, Kind, Spare};
 use super::reads::Reads;
 use super::refcount::{MAPPED, Name, RefCount, USED};
-use super::{Context, IpcHandle};
+use super::{Capture, Context, IpcHandle};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The mapping that the pool is closing, which must not be opened again meanwhile.
@@ -154,6 +154,12 @@ impl DeviceMemory {
     /// Lets it be dropped before these have run.
     pub(super) fn reads(&mut self) -> &mut Reads {
         &mut self.block.as_mut().expect("only the destructor takes it").reads
+    }
+
+    /// Leaves it to the graph of `capture`, and gives its address.
+    pub fn give_to(mut self, capture: &Capture) -> Result<u64> {
+        self.reads().has_unseen = true;
+        capture.hold(self.reads().graphs.clone()).map(|()| self.address)
     }
 
     /// Memory that other processes can [`open`](Self::open).

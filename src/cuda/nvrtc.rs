@@ -37,8 +37,9 @@ fn usable_version() -> Result<u32> {
 pub(crate) fn compile(source: &str, capability: u32) -> Result<String> {
     nvrtc_version()?;
     let source = CString::new(source).map_err(|error| failure(error.to_string()))?;
-    let program = result::create_program(&source, Some(c"copy.cu")).map_err(|error| failure(error.to_string()))?;
-    let options = [format!("--gpu-architecture=compute_{capability}"), "--std=c++17".into()];
+    let program = result::create_program(&source, Some(c"selvedge.cu")).map_err(|error| failure(error.to_string()))?;
+    // A fused multiply-add would be the assembler's choice, and so could differ between two ranks' GPUs.
+    let options = [format!("--gpu-architecture=compute_{capability}"), "--std=c++17".into(), "--fmad=false".into()];
     let text = |text: Vec<c_char>| {
         CStr::from_bytes_until_nul(bytemuck::cast_slice(&text)).unwrap_or_default().to_string_lossy().into_owned()
     };

@@ -28,6 +28,17 @@ use crate::runtime::stamps::Sibling;
 use crate::transport::Header;
 use crate::transport::link::{Receiver, Sender};
 
+pub(super) const UNWATCHED: &str = "no host memory could be pinned, so a kernel that waits could not be aborted";
+pub(super) const ONLY_EVENTS: &str =
+    "has SELVEDGE_SIGNALS=events, but only stamps can order a replay with other GPUs or processes";
+
+pub(super) fn separate_captures(rank: usize, peer: usize) -> String {
+    format!(
+        "ranks {rank} and {peer} share a GPU but are in separate captures, and a kernel of one graph that waited for \
+         the other could keep it from running. Capture both streams into one graph"
+    )
+}
+
 /// What a rank is about to record for one neighbor.
 #[derive(Serialize, Deserialize)]
 struct Intent {
@@ -107,7 +118,7 @@ impl Captures {
         } else if self.comm.stream.is_none() {
             "is bound to the host, and so would not take part in a replay"
         } else if runtime.settings.signals == SignalChoice::Events {
-            "has SELVEDGE_SIGNALS=events, but only stamps can order a replay with other GPUs or processes"
+            ONLY_EVENTS
         } else if needs_proxy && !runtime.network.iter().all(|network| network.progresses_alone()) {
             "sends through MPI, which a replay does from a proxy thread that needs MPI_THREAD_MULTIPLE"
         } else {
@@ -133,7 +144,7 @@ impl Captures {
 
     /// For a plan that is being dropped.
     pub fn defer_free(&mut self) {
-        std::mem::take(&mut self.graphs).defer_free(self.replay.take(), &self.comm);
+        std::mem::take(&mut self.graphs).defer_free(Vec::from_iter(self.replay.take()), &self.comm);
     }
 
     fn join_siblings(&self) -> Option<Sibling> {
@@ -182,8 +193,7 @@ impl Captures {
             if self.poisoned == Some(capture.id) {
                 return Err(self.refusal("this capture already holds the start of a round whose finish was refused"));
             } else if !self.comm.runtime().stamps.can_watch(self.comm.runtime(), stream.context())? {
-                let why = "no host memory could be pinned, so a kernel that waits could not be aborted";
-                return Err(Error::unsupported(self.refusal_text(why)));
+                return Err(Error::unsupported(self.refusal_text(UNWATCHED)));
             }
             self.graphs.keep(&capture, programs).map(|()| (capture.id, programs))
         });
@@ -206,7 +216,7 @@ impl Captures {
             let replay = self.replay();
             let batch = (&programs.pack, &replay.bases(schedule, bases)[..]);
             // SAFETY: the sources have been checked against the layouts, and the graph keeps the slots.
-            unsafe { replay.stamps.launch(replay.of_pack(schedule), false, Some(batch), &stream)? };
+            unsafe { replay.stamps.launch(replay.of_pack(schedule.signature), false, Some(batch), &stream)? };
             round.is_packed = true;
             replay.pack.record(capture, &stream)
         });
@@ -230,8 +240,10 @@ impl Captures {
 
     fn record_end(&self, capture: u64, unpack: Option<(&Schedule, &Programs, &[u64])>, stream: &Stream) -> Result<()> {
         let replay = self.replay();
-        let (signals, may_spin) =
-            replay.arm(unpack.map(|(schedule, ..)| schedule)).map_err(|error| self.comm.runtime().fail(error))?;
+        let schedule = unpack.map(|(schedule, ..)| schedule);
+        schedule.inspect(|schedule| replay.learn(schedule.signature, |peer| schedule.sends.bytes(peer)));
+        let armed = replay.arm(schedule.map(|schedule| schedule.signature));
+        let (signals, may_spin) = armed.map_err(|error| self.comm.runtime().fail(error))?;
         self.comm.runtime().stamps.packs.follow(capture, stream)?;
         let batch = unpack.map(|(schedule, programs, bases)| (&programs.unpack, replay.bases(schedule, bases)));
         let batch = batch.as_ref().map(|(program, bases)| (*program, &bases[..]));
@@ -300,11 +312,7 @@ impl Captures {
         let has_edges_only = self.comm.runtime().settings.signals != SignalChoice::Stamps;
         for ((intent, expected), (&peer, neighbor)) in intents.into_iter().zip(expected).zip(&replay.neighbors) {
             if neighbor.shares_context && has_edges_only && intent.capture != round.capture {
-                return Err(self.refusal(format_args!(
-                    "ranks {} and {peer} share a GPU but are in separate captures, and a kernel of one graph that \
-                     waited for the other could keep it from running. Capture both streams into one graph",
-                    self.comm.rank
-                )));
+                return Err(self.refusal(separate_captures(self.comm.rank, peer)));
             }
             let sent = Header { bytes: intent.bytes, signature: intent.signature };
             compare_headers(&format!("a captured round of {}", self.name), (peer, sent), (self.comm.rank, expected))?;

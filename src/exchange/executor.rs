@@ -17,6 +17,7 @@ use crate::copy::{Pace, Program};
 use crate::error::{Error, Result};
 use crate::os::Slots;
 use crate::transport::WHOLE;
+use crate::transport::link::Usage;
 
 /// The buffers of a call, or why they could not be borrowed.
 pub(crate) type Loans<'a> = Result<&'a [Loan<'a>], &'a Error>;
@@ -46,7 +47,9 @@ impl Executor {
         let comm = call.duplicate();
         let made = compare_edges(comm.rank, sent, schedule).and_then(|()| Self::unconnected(call, comm, schedule));
         let mut executor = call.agree(made).await?;
-        let linked = executor.links.connect(call.step(), schedule).await;
+        let links = [&schedule.sends, &schedule.receives]
+            .map(|flow| flow.peers().iter().map(|&peer| (peer, flow.bytes(peer) as usize)).collect());
+        let linked = executor.links.connect(call.step(), links, Usage::Rounds).await;
         let (senders, receivers) = executor.links.ends();
         executor.can_detour = senders.iter().any(|link| link.end.path.detours);
         let obstacle = executor.captures.survey(senders, receivers);
@@ -63,7 +66,7 @@ impl Executor {
         let own_slot = (own_bytes > 0).then(own_slot).transpose()?;
         let mut bases = vec![0; schedule.receive_base() + schedule.receives.peers().len()];
         bases[schedule.own_base()] = own_slot.as_ref().map_or(0, |slot| slot.address(0));
-        let links = Links::unconnected(call, comm.clone(), schedule)?;
+        let links = Links::unconnected(call, comm.clone(), [schedule.sends.peers(), schedule.receives.peers()])?;
         let mut captures = Captures::new(call, comm.clone(), own_bytes);
         own_slot.into_iter().for_each(|slot| captures.keep_memory(Box::new(slot)));
         Ok(Executor {

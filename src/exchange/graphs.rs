@@ -34,6 +34,15 @@ impl Graphs {
 
     /// Keeps `programs`, and all the rest, for the graph of `capture`.
     pub fn keep(&mut self, capture: &Capture, programs: &Arc<Programs>) -> Result<()> {
+        self.hold(capture)?;
+        if !self.programs.iter().any(|kept| Arc::ptr_eq(kept, programs)) {
+            self.programs.push(programs.clone());
+        }
+        Ok(())
+    }
+
+    /// Keeps what every round uses, for the graph of `capture`.
+    pub fn hold(&mut self, capture: &Capture) -> Result<()> {
         if self.are_gone() {
             self.programs.clear();
         }
@@ -41,15 +50,12 @@ impl Graphs {
             capture.hold(self.token.get_or_insert_default().clone())?;
             self.latest = Some(capture.id);
         }
-        if !self.programs.iter().any(|kept| Arc::ptr_eq(kept, programs)) {
-            self.programs.push(programs.clone());
-        }
         Ok(())
     }
 
     /// For a plan that is being dropped.
-    pub fn defer_free(self, replay: Option<Replay>, comm: &Comm) {
-        let (mut graphs, runtime, mut drained) = (Some((self, replay)), Arc::downgrade(comm.runtime()), None);
+    pub fn defer_free(self, replays: Vec<Replay>, comm: &Comm) {
+        let (mut graphs, runtime, mut drained) = (Some((self, replays)), Arc::downgrade(comm.runtime()), None);
         let context = comm.stream.as_ref().map(|stream| stream.context().clone());
         comm.runtime().defer_free(comm.stream.as_ref(), move |has_failed| {
             graphs.take_if(|(graphs, _)| graphs.are_gone());
@@ -62,7 +68,9 @@ impl Graphs {
                 .then(|| drained.get_or_insert_with(|| Drain::begin(Vec::from_iter(context.clone()))).outcome())
             {
                 Some(Poll::Pending) => return false,
-                Some(Poll::Ready(true)) => graphs.take().into_iter().for_each(|(graphs, replay)| graphs.revoke(replay)),
+                Some(Poll::Ready(true)) => {
+                    graphs.take().into_iter().for_each(|(graphs, replays)| graphs.revoke(replays))
+                }
                 _ => std::mem::forget(graphs.take()),
             }
             true
@@ -70,8 +78,8 @@ impl Graphs {
     }
 
     /// A graph that outlives its world keeps enough to stop its stream with an error, should it be launched.
-    fn revoke(self, replay: Option<Replay>) {
-        let stamps = replay.map(|replay| replay.stamps);
+    fn revoke(self, replays: Vec<Replay>) {
+        let stamps = Vec::from_iter(replays.into_iter().map(|replay| replay.stamps));
         stamps.iter().for_each(|stamps| _ = stamps.revoke());
         std::mem::forget((stamps, self.programs, self.memory));
     }

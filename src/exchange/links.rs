@@ -12,6 +12,7 @@ use super::phase::Phase;
 use super::schedule::Schedule;
 use crate::comm::{Call, Comm};
 use crate::copy::Program;
+use crate::cuda::Signals;
 use crate::error::{Error, ErrorKind, Result};
 use crate::p2p::ContextId;
 use crate::transport::link::{LinkParameters, Receiver, Sender, Signaller, SlotEvents, Usage, pair};
@@ -50,15 +51,16 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub fn unconnected(call: &Call, comm: Comm, schedule: &Schedule) -> Result<Self> {
+    /// For links to some peers and from some.
+    pub fn unconnected(call: &Call, comm: Comm, [to, from]: [&[usize]; 2]) -> Result<Self> {
         let slot_events = |peers: &[usize]| if peers.is_empty() { Ok(None) } else { comm.slot_events() };
         Ok(Links {
             name: call.name,
             faults: call.context_for("faults"),
             senders: Vec::new(),
             receivers: Vec::new(),
-            packed: slot_events(schedule.sends.peers())?,
-            unpacked: slot_events(schedule.receives.peers())?,
+            packed: slot_events(to)?,
+            unpacked: slot_events(from)?,
             always_records: false,
             detours: false,
             signaller: None,
@@ -69,19 +71,24 @@ impl Links {
         })
     }
 
-    /// Also says whether every peer's message can be read while it is being written.
-    pub async fn connect(&mut self, context_id: ContextId, schedule: &Schedule) -> Result<bool> {
-        let (comm, Schedule { sends, receives, .. }) = (&self.comm, schedule);
-        let parameters = |&peer: &usize| {
-            let (bytes, paired) = (sends.bytes(peer) as usize, receives.bytes(peer) > 0);
-            (peer, LinkParameters { bytes, paired, usage: Usage::Rounds })
+    /// Each side has its peers in order, with their largest messages. Also says whether every peer's message can be read
+    /// while it is being written.
+    pub async fn connect(
+        &mut self,
+        context_id: ContextId,
+        [sends, receives]: [Vec<(usize, usize)>; 2],
+        usage: Usage,
+    ) -> Result<bool> {
+        let comm = &self.comm;
+        let back = |peer| receives.binary_search_by_key(&peer, |&(from, _)| from).ok();
+        let parameters = |&(peer, bytes): &(usize, usize)| {
+            (peer, LinkParameters { bytes, paired: back(peer).is_some_and(|index| receives[index].1 > 0), usage })
         };
-        let parameters = (sends.peers().iter().map(parameters).collect(), self.packed.as_ref());
-        let expected = receives.peers().iter().map(|&peer| (peer, receives.bytes(peer) as usize));
+        let parameters = (sends.iter().map(parameters).collect(), self.packed.as_ref());
         (self.senders, self.receivers) =
-            link_all(comm, context_id, parameters, (expected.collect(), self.unpacked.as_ref())).await?;
+            link_all(comm, context_id, parameters, (receives.clone(), self.unpacked.as_ref())).await?;
         for sender in &mut self.senders {
-            if let Ok(index) = receives.peers().binary_search(&sender.peer) {
+            if let Some(index) = back(sender.peer) {
                 pair(&mut sender.end, &mut self.receivers[index].end);
             }
         }
@@ -98,6 +105,11 @@ impl Links {
             self.receivers.iter().map(|link| (link.peer, &link.end)),
         )?;
         Ok(takes_parts)
+    }
+
+    /// For links that outlast the call that made them. It must come before they are connected.
+    pub fn rename(&mut self, name: &'static str) {
+        self.name = name;
     }
 
     pub fn ends(&self) -> (&[Link<Sender>], &[Link<Receiver>]) {
@@ -132,27 +144,42 @@ impl Links {
         launched.map_err(|error| self.comm.runtime().fail(error))
     }
 
+    /// The signals of a launch of so many blocks that is no batch: one that fills the slots of a round, or empties them.
+    #[inline]
+    pub fn signals(&self, is_pack: bool, round: u64, blocks: u32) -> Result<Signals> {
+        let Some(signaller) = &self.signaller else { return Ok(Signals::default()) };
+        signaller.bind(if is_pack { signaller.of_pack(round, false) } else { signaller.of_unpack(round) }, blocks)
+    }
+
     /// Waits for a free slot on each link, and enters its address in `bases`.
     #[inline]
     pub fn acquire(&mut self, schedule: &Schedule, detours: bool, bases: &mut [u64]) -> Result<()> {
         self.detours = detours;
-        let Links { comm, senders, name, broken, .. } = self;
-        for (index, (link, base)) in senders.iter_mut().zip(&mut bases[schedule.send_base()..]).enumerate() {
-            *base = comm.worker.wait(|| {
-                match link.end.try_acquire_for(detours).map_err(|error| comm.runtime().fail(error))? {
-                    Step::Ready(address) => Ok(Some(address)),
-                    Step::Closed => Err(broken.insert(dropped(comm, link.peer, name)).clone()),
-                    Step::Later => {
-                        let (peer, bytes, route) = (link.peer, schedule.sends.link_bytes[index], link.end.path.route);
-                        comm.awaiting_link(peer, || {
-                            format!("rank {peer} to finish an earlier round of {name}, of {bytes} bytes by {route}")
-                        });
-                        Ok(None)
-                    }
-                }
-            })?;
+        let slots = &mut bases[schedule.send_base()..];
+        if self.poll_slots(slots)? {
+            return Ok(());
         }
-        Ok(())
+        self.comm.worker.clone().wait(|| Ok(self.poll_slots(slots)?.then_some(())))
+    }
+
+    /// Enters the address of each link's next slot, and says whether all are free.
+    #[inline]
+    pub fn poll_slots(&mut self, slots: &mut [u64]) -> Result<bool> {
+        let Links { comm, senders, name, broken, detours, .. } = self;
+        for (Link { peer, end, bytes, .. }, slot) in senders.iter_mut().zip(slots) {
+            match end.try_acquire_for(*detours).map_err(|error| comm.runtime().fail(error))? {
+                Step::Ready(address) => *slot = address,
+                Step::Closed => return Err(broken.insert(dropped(comm, *peer, name)).clone()),
+                Step::Later => {
+                    let route = end.path.route;
+                    comm.awaiting_link(*peer, || {
+                        format!("rank {peer} to finish an earlier round of {name}, of {bytes} bytes by {route}")
+                    });
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
     }
 
     #[inline]
@@ -190,7 +217,7 @@ impl Links {
     }
 
     #[inline]
-    fn awaiting(&self, schedule: Option<&Schedule>, index: usize) {
+    pub fn awaiting(&self, schedule: Option<&Schedule>, index: usize) {
         let (Link { peer, end, .. }, name, round) = (&self.receivers[index], self.name, self.round);
         self.comm.awaiting_link(*peer, || {
             let bytes = schedule.map_or(String::new(), |it| format!(" of {} bytes", it.receives.link_bytes[index]));
@@ -230,6 +257,13 @@ impl Links {
 
     #[inline]
     pub fn release(&mut self) -> Result<()> {
+        self.release_slots()?;
+        self.complete_sends()
+    }
+
+    /// Ends the round. Its sends may still need [`poll_sends`](Self::poll_sends).
+    #[inline]
+    pub fn release_slots(&mut self) -> Result<()> {
         let Links { comm, receivers, unpacked, round, .. } = self;
         let mut release = || {
             unpacked
@@ -240,7 +274,7 @@ impl Links {
         };
         release().map_err(|error| comm.runtime().fail(error))?;
         (self.round, self.in_flight) = (self.round + 1, false);
-        self.complete_sends()
+        Ok(())
     }
 
     /// Waits for the sends that might never finish if they were left to the background.
@@ -253,7 +287,7 @@ impl Links {
     }
 
     #[inline]
-    fn poll_sends(&mut self) -> Result<bool> {
+    pub fn poll_sends(&mut self) -> Result<bool> {
         let Links { comm, senders, name, .. } = self;
         senders.iter_mut().try_fold(true, |all, link| {
             if link.end.is_self_sufficient().map_err(|error| comm.runtime().fail(error))? {

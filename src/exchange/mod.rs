@@ -2,11 +2,13 @@
 //!
 //! A [`Pattern`] lists the edges, and a schedule is a pattern compiled to batches. The [`Executor`] runs a schedule over
 //! [`links`], or under stream capture records it ([`capture`], [`replay`]). [`Channels`] are an executor with its
-//! schedules. None of them knows a user's address: each round binds its buffers anew.
+//! schedules. None of them knows a user's address: each round binds its buffers anew. [`Cliques`] lend the same
+//! links to the kernels of dense collectives.
 
 mod alternatives;
 mod capture;
 mod channels;
+mod cliques;
 mod executor;
 mod explain;
 mod graphs;
@@ -23,6 +25,7 @@ mod round;
 mod schedule;
 
 pub(crate) use self::channels::{Channels, Variant};
+pub(crate) use self::cliques::{Cliques, Membership, Rounds};
 pub(crate) use self::executor::{Executor, Loans};
 pub use self::explain::{Explanation, Traffic};
 pub(crate) use self::load::{Load, TypeCode, disagreement};

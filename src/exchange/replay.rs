@@ -47,6 +47,9 @@ struct Linked {
     _paused: Option<Paused>,
 }
 
+/// What the links are made on. Any thread may advance that work, and it must stay out of the capture.
+pub(super) struct Aside(Comm, Arc<SlotEvents>);
+
 pub(super) struct Replay {
     pub neighbors: BTreeMap<usize, Neighbor>,
     pub stamps: Arc<Stamps>,
@@ -63,24 +66,39 @@ impl Replay {
         neighbors: BTreeMap<usize, Neighbor>,
         own_bytes: usize,
     ) -> Result<Self> {
-        let (runtime, context, count) = (comm.runtime(), stream.context(), neighbors.len());
-        // Besides the slots there are two lists, each with a count and a stamp of the proxy's.
-        let stamps =
-            Stamps::unconnected(runtime, stream, (SLOTS - Lists::FIRST) as usize + 4 * count + 2 * (count + 2))?;
-        let own_slot = (own_bytes > 0).then(|| Slots::new(Some(context), 1, own_bytes)).transpose()?;
-        let (pack, linked) = (runtime.stamps.packs.add(context)?, Arc::new(Mutex::new(None)));
-        // Any thread may advance the work, and none but the program's may touch a stream that is capturing.
-        let mut aside = comm.clone();
-        aside.stream = Some(Arc::new(Stream::new(context)?));
-        let (slot_events, outcome, peers) =
-            (SlotEvents::new(context, false)?, Arc::downgrade(&linked), neighbors.clone());
+        let (replay, Aside(aside, slot_events)) = Self::unlinked((comm, stream), neighbors, own_bytes)?;
+        let (outcome, peers) = (Arc::downgrade(&replay.linked), replay.neighbors.clone());
         comm.spawn(async move {
             let is_abandoned = || outcome.strong_count() == 0 || aside.runtime().is_closing();
             let result =
                 link_with_those_that_capture(&aside, (context_id, name), peers, &slot_events, is_abandoned).await;
             outcome.upgrade().inspect(|outcome| *outcome.lock() = Some(result));
         });
-        Ok(Replay { neighbors, stamps: Arc::new(stamps), pack, own_slot, linked })
+        Ok(replay)
+    }
+
+    pub fn unlinked(
+        (comm, stream): (&Comm, &Stream),
+        neighbors: BTreeMap<usize, Neighbor>,
+        own_bytes: usize,
+    ) -> Result<(Self, Aside)> {
+        let (runtime, context, count) = (comm.runtime(), stream.context(), neighbors.len());
+        // Besides the slots there are two lists, each with a count and a stamp of the proxy's.
+        let stamps =
+            Stamps::unconnected(runtime, stream, (SLOTS - Lists::FIRST) as usize + 4 * count + 2 * (count + 2))?;
+        let own_slot = (own_bytes > 0).then(|| Slots::new(Some(context), 1, own_bytes)).transpose()?;
+        let (pack, linked) = (runtime.stamps.packs.add(context)?, Arc::new(Mutex::new(None)));
+        let mut aside = comm.clone();
+        aside.stream = Some(Arc::new(Stream::new(context)?));
+        let aside = Aside(aside, SlotEvents::new(context, false)?);
+        Ok((Replay { neighbors, stamps: Arc::new(stamps), pack, own_slot, linked }, aside))
+    }
+
+    /// Makes the links, with neighbors that are all known to do the same now.
+    pub async fn link(&self, Aside(comm, slot_events): Aside, context_id: ContextId, name: &str) -> Result<()> {
+        let linked = link(&comm, (context_id, name), &self.neighbors, &slot_events).await?;
+        *self.linked.lock() = Some(Ok(linked));
+        Ok(())
     }
 
     /// Whether the links stand. It fails if they cannot be had.
@@ -92,41 +110,51 @@ impl Replay {
     pub fn bases(&self, schedule: &Schedule, bases: &[u64]) -> Vec<u64> {
         let mut replayed = bases[..schedule.own_base()].to_vec();
         replayed.push(self.own_slot.as_ref().map_or(0, |slot| slot.address(0)));
-        for (flow, offset) in [(&schedule.sends, 0), (&schedule.receives, 2)] {
-            let linked = self.neighbors.keys().zip((SLOTS + offset..).step_by(4));
-            let linked = linked.filter(|(peer, _)| flow.peers().binary_search(peer).is_ok());
-            replayed.extend(linked.map(|(_, position)| self.stamps.address(position) | Signals::INDIRECT));
+        for (flow, is_sent) in [(&schedule.sends, true), (&schedule.receives, false)] {
+            let linked = self.neighbors.keys().zip(self.slots(is_sent));
+            replayed.extend(linked.filter(|(peer, _)| flow.peers().binary_search(peer).is_ok()).map(|(_, slot)| slot));
         }
         replayed
     }
 
-    pub fn of_pack(&self, schedule: &Schedule) -> Signals {
-        let (posts, signature) = (SLOTS + 4 * self.neighbors.len() as u32, signature(schedule));
+    /// For each neighbor, the indirect address of the slots to send in, or of those to receive in.
+    pub fn slots(&self, is_sent: bool) -> impl Iterator<Item = u64> {
+        let positions = (SLOTS + if is_sent { 0 } else { 2 }..).step_by(4).take(self.neighbors.len());
+        positions.map(|position| self.stamps.address(position) | Signals::INDIRECT)
+    }
+
+    pub fn of_pack(&self, signature: u64) -> Signals {
+        let (posts, signature) = (SLOTS + 4 * self.neighbors.len() as u32, halve(signature));
         Signals { posts, signature, flags: Signals::STARTS_REPLAY, ..Signals::default() }
     }
 
+    fn with_links<T>(&self, work: impl FnOnce(&mut Linked) -> T) -> T {
+        let Some(Ok(linked)) = &mut *self.linked.lock() else { unreachable!("its links have been awaited") };
+        work(linked)
+    }
+
+    /// Says how long the message to each peer is, in rounds with this signature.
+    pub fn learn(&self, signature: u64, bytes: impl Fn(usize) -> u64) {
+        self.with_links(|linked| linked.proxy.iter().for_each(|proxy| proxy.learn(halve(signature), &bytes)));
+    }
+
     /// Lets replays run, once the links stand. Gives the signals of an unpack, and whether it can find one missing.
-    /// Without a schedule, they are for a round that is thrown away.
-    pub fn arm(&self, schedule: Option<&Schedule>) -> Result<(Signals, bool)> {
-        let mut linked = self.linked.lock();
-        let Some(Ok(Linked { lists, waits, may_spin, proxy, .. })) = &mut *linked else {
-            unreachable!("a round is armed after its links have been awaited")
-        };
-        lists.take().into_iter().try_for_each(|lists| self.stamps.connect(lists))?;
-        if let (Some(proxy), Some(schedule)) = (proxy, schedule) {
-            proxy.learn(signature(schedule), |peer| schedule.sends.bytes(peer));
-        }
-        let flags = Signals::ENDS_REPLAY | if schedule.is_none() { Signals::ANY_SIGNATURE } else { 0 };
-        Ok((
-            Signals { waits: *waits, signature: schedule.map_or(0, signature), flags, ..Signals::default() },
-            *may_spin,
-        ))
+    /// Without a signature, they are for a round that is thrown away.
+    pub fn arm(&self, signature: Option<u64>) -> Result<(Signals, bool)> {
+        self.with_links(|Linked { lists, waits, may_spin, .. }| {
+            lists.take().into_iter().try_for_each(|lists| self.stamps.connect(lists))?;
+            let flags = Signals::ENDS_REPLAY | if signature.is_none() { Signals::ANY_SIGNATURE } else { 0 };
+            Ok((
+                Signals { waits: *waits, signature: signature.map_or(0, halve), flags, ..Signals::default() },
+                *may_spin,
+            ))
+        })
     }
 }
 
-/// A stamp has room for half of a schedule's signature.
-fn signature(schedule: &Schedule) -> u32 {
-    (schedule.signature.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+/// A stamp has room for half of a signature.
+fn halve(signature: u64) -> u32 {
+    (signature.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
 }
 
 /// A link that is given up half made can never be freed. So the work can be abandoned only until all neighbors are known

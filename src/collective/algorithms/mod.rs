@@ -49,7 +49,8 @@ fn reduction(builder: &mut ScheduleBuilder, signature: &CallSignature, blocks: &
     let (rank, size) = (tree.rank_at(tree.position), tree.size());
     let own = Segment::start_of(if in_place { Area::Receive } else { Area::Send }, bytes);
     let result = Segment::start_of(Area::Receive, bytes);
-    let is_ordered = signature.operator == Some(OperatorKind::Ordered) || matches!(kind, Kind::Scan | Kind::Exscan);
+    let is_ordered =
+        signature.operator.is_some_and(OperatorKind::is_ordered) || matches!(kind, Kind::Scan | Kind::Exscan);
     let by_rank = (is_ordered && !tree.is_in_rank_order()).then(|| Tree::new(size, rank, |_| 0));
     let is_large = bytes > LONGEST_TREE_MESSAGE;
     if is_large || by_rank.is_some() {
@@ -61,7 +62,7 @@ fn reduction(builder: &mut ScheduleBuilder, signature: &CallSignature, blocks: &
     match kind {
         Kind::Scan | Kind::Exscan => tree_reduce::scan(builder, ordered_tree, own, result, kind == Kind::Scan),
         Kind::Allreduce if splits => circulant::allreduce(builder, own, result, signature.element.size()),
-        Kind::ReduceScatter if splits && tree.nodes.len() == 2 => {
+        Kind::ReduceScatter if splits && !tree.spans_nodes() => {
             circulant::reduce_scatter(builder, own, own_share, share);
         }
         Kind::ReduceScatter if splits => {
@@ -100,7 +101,7 @@ fn movement(builder: &mut ScheduleBuilder, signature: &CallSignature, blocks: &[
     if is_large {
         builder.skip_agreement();
     }
-    if is_large && kind == Kind::Allgather && tree.nodes.len() == 2 {
+    if is_large && kind == Kind::Allgather && !tree.spans_nodes() {
         return circulant::allgather(builder, bytes);
     }
     let is_personal = matches!(kind, Kind::Scatter | Kind::Alltoall);

@@ -42,7 +42,7 @@ pub(super) fn reduce(
         if hop.leg == Leg::Down {
             builder.wait_if_past_agreement();
             builder.receive_hop_into(hop, target);
-        } else if is_private && !builder.is_in_agreement() && builder.operator != Some(OperatorKind::Ordered) {
+        } else if is_private && !builder.is_in_agreement() && !builder.operator.is_some_and(OperatorKind::is_ordered) {
             builder.copy(sum, target);
             builder.receive_reduce(hop.peer, target);
             builder.wait();

@@ -12,13 +12,31 @@ use std::time::SystemTime;
 
 use rustix::process::geteuid;
 
+use crate::config::settings;
+use crate::cuda::{compile, nvrtc_version};
+use crate::error::Result;
+
 /// How many entries are kept. The least recently used goes first.
 const KEPT: usize = 512;
 const PREFIX: &str = "copy-";
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 
+/// The PTX of `source` for a compute capability.
+pub(super) fn read_or_compile(source: &str, target: u32) -> Result<String> {
+    let input = (nvrtc_version()?, target, source);
+    let entry = settings()?.cache_dir.as_deref().map(|folder| CachedKernel::new(folder, input));
+    if let Some(ptx) = entry.as_ref().and_then(CachedKernel::read) {
+        return Ok(ptx);
+    }
+    let ptx = compile(source, target)?;
+    if let Some(Err(error)) = entry.map(|entry| entry.write(&ptx)) {
+        tracing::debug!(%error, "the kernel cache was not updated");
+    }
+    Ok(ptx)
+}
+
 /// The place of the PTX that one input compiles to.
-pub(super) struct CachedKernel<'a, K> {
+struct CachedKernel<'a, K> {
     folder: &'a Path,
     input: K,
 }
@@ -30,7 +48,7 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 impl<'a, K: Hash> CachedKernel<'a, K> {
-    pub fn new(folder: &'a Path, input: K) -> Self {
+    fn new(folder: &'a Path, input: K) -> Self {
         CachedKernel { folder, input }
     }
 
@@ -44,7 +62,7 @@ impl<'a, K: Hash> CachedKernel<'a, K> {
         format!("// checksum {:016x}\n", hash((ptx, &self.input)))
     }
 
-    pub fn read(&self) -> Option<String> {
+    fn read(&self) -> Option<String> {
         // Opening a pipe would wait for a writer.
         let file =
             File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(self.path()).ok()?;
@@ -58,7 +76,7 @@ impl<'a, K: Hash> CachedKernel<'a, K> {
         (checksum == self.checksum(ptx)).then(|| ptx.to_owned())
     }
 
-    pub fn write(&self, ptx: &str) -> io::Result<()> {
+    fn write(&self, ptx: &str) -> io::Result<()> {
         fs::create_dir_all(self.folder)?;
         // Process numbers repeat across the nodes that share a home folder.
         let draft = self.folder.join(format!("{PREFIX}{:016x}.tmp", RandomState::new().hash_one(())));

@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-};
-
-use super::disk::CachedKernel;
+use super::disk::read_or_compile;
 use super::memo::Memo;
 use super::shape::Shape;
 use super::table::{Encoded, Table};
-use crate::config::settings;
-use crate::cuda::{Context, Module, Resident, compile, nvrtc_version};
+use crate::cuda::{Context, Module, Resident};
 use crate::error::{ErrorKind, Result};
 
-const SOURCE: &str = concat!(include_str!("../../../kernels/signal.cuh"), include_str!("../../../kernels/copy.cu"));
+/// What goes before the source of each kernel.
+pub(super) const HEADERS: &str =
+    concat!(include_str!("../../../kernels/signal.cuh"), include_str!("../../../kernels/arithmetic.cuh"));
+const SOURCE: &str = include_str!("../../../kernels/copy.cu");
 const PLAIN: &str = include_str!(concat!(env!("OUT_DIR"), "/plain.ptx"));
 const FULL: &str = include_str!(concat!(env!("OUT_DIR"), "/full.ptx"));
 
@@ -121,24 +119,12 @@ impl Variant {
             Build::Full => return Ok(FULL.into()),
             Build::Specialised(definitions) => definitions,
         };
-        let major = self.context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = self.context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         // The source uses nothing newer, and 7.5 is the oldest target that NVRTC 13 knows.
-        let target = (10 * major + minor).min(75) as u32;
-        COMPILED.get((target, definitions.clone()), || read_or_compile(definitions, target).map(Arc::from))
+        let target = self.context.capability()?.min(75);
+        COMPILED.get((target, definitions.clone()), || {
+            let source =
+                format!("#define ARGUMENT_WORDS {MAX_ARGUMENT_WORDS}\n{definitions}#line 1\n{HEADERS}{SOURCE}");
+            read_or_compile(&source, target).map(Arc::from)
+        })
     }
-}
-
-fn read_or_compile(definitions: &str, target: u32) -> Result<String> {
-    let source = format!("#define ARGUMENT_WORDS {MAX_ARGUMENT_WORDS}\n{definitions}#line 1\n{SOURCE}");
-    let input = (nvrtc_version()?, target, &source);
-    let entry = settings()?.cache_dir.as_deref().map(|folder| CachedKernel::new(folder, input));
-    if let Some(ptx) = entry.as_ref().and_then(CachedKernel::read) {
-        return Ok(ptx);
-    }
-    let ptx = compile(&source, target)?;
-    if let Some(Err(error)) = entry.map(|entry| entry.write(&ptx)) {
-        tracing::debug!(%error, "the kernel cache was not updated");
-    }
-    Ok(ptx)
 }

@@ -3,6 +3,8 @@
 //! Transfers are cut into jobs that write no byte twice (`job`, `repeats`), each job's forms are encoded as a shape
 //! (`shape`, `tile`), and the jobs are given threads (`deal`) and laid out (`table`). `kernel` finds the code, with
 //! `disk` and `memo` as its caches and `background` to compile it, and `launch` joins the two.
+//!
+//! Collectives have a kernel of their own (`reduce`), which can be built around an `operator` of the program's.
 #![allow(unsafe_code)]
 
 mod background;
@@ -12,6 +14,8 @@ mod job;
 mod kernel;
 mod launch;
 mod memo;
+mod operator;
+pub(crate) mod reduce;
 mod repeats;
 mod shape;
 mod split;
@@ -24,6 +28,7 @@ use super::{Reuse, Transfer};
 use crate::cuda::{Capture, Context, Signals, Stream};
 use crate::error::Result;
 use launch::{Launch, MAX_BASES};
+pub(crate) use operator::CudaOperator;
 
 /// A batch compiled for one context. Any number of streams may run it at once, and it may be dropped while they do.
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use super::job::{Job, NARROW};
 use super::tile::Tiling;
-use crate::copy::{Combine, Op, Pick, Scalar};
+use crate::copy::{Combine, Op, Scalar};
 use crate::layout::form::Form;
 
 const NODE_WORDS: usize = 3;
@@ -18,7 +18,6 @@ pub(super) enum Path {
     Nest,
     Tree,
     Tile,
-    Pairs,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +32,7 @@ enum Kind {
 /// Those that can be constants sort first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Shape {
-    /// Whether it has lists, pairs or several sources, and so is always read from the table.
+    /// Whether it has lists or several sources, and so is always read from the table.
     pub is_data: bool,
     pub path: Path,
     /// The widest word that the strides and run lengths allow.
@@ -44,11 +43,8 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// The job's shape, and its size: in tiles or pairs if it has them, else in bytes.
+    /// The job's shape, and its size: in tiles if it has them, else in bytes.
     pub fn of(job: &Job) -> (Shape, u64) {
-        if let [(_, Combine::Pick(pick))] = job.sources[..] {
-            return (Shape::of_pairs(pick), job.bytes / pick.size());
-        }
         let sources = job.sources.len();
         let mut encoder = Encoder { words: vec![0; 2 + sources], is_tree: job.bytes >= NARROW, ..Encoder::default() };
         let tiling = Tiling::of(job);
@@ -67,15 +63,6 @@ impl Shape {
         let scalar = job.sources.iter().map(|(_, combine)| scalar_size(*combine)).max().unwrap_or(0);
         words[0] = head(path, widest, scalar, sources);
         (Shape { is_data: has_lists || sources > 1, path, widest, scalar, words }, size)
-    }
-
-    /// Both sides are runs, so the two chain words only say how to order indices and values.
-    fn of_pairs(pick: Pick) -> Shape {
-        let (path, scalar) = (Path::Pairs, pick.value.size() as u64);
-        let widest = word_size(scalar | pick.index.size() as u64);
-        let index = arithmetic(Combine::Reduce(Op::Min, pick.index));
-        let words = vec![head(path, widest, scalar, 1), index, arithmetic(Combine::Pick(pick))];
-        Shape { is_data: true, path, widest, scalar, words }
     }
 
     /// The nodes in the longer of its first two chains.
@@ -101,8 +88,14 @@ pub(super) fn scalar_size(combine: Combine) -> u64 {
 
 /// The top of a source's chain word: the kernel's `Op`, its `Number`, and that number's size.
 fn arithmetic(combine: Combine) -> u64 {
+    let [op, number, size] = codes(combine).map(u64::from);
+    op << 48 | number << 56 | size << 59
+}
+
+/// The kernels' `Op` and `Number`, and that number's size.
+pub(super) fn codes(combine: Combine) -> [u8; 3] {
     let (op, scalar) = match combine {
-        Combine::Replace => return 0,
+        Combine::Replace => return [0; 3],
         Combine::Negate(scalar) => (None, scalar),
         Combine::Reduce(op, scalar) => (Some(op), scalar),
         Combine::Pick(pick) => (Some(if pick.greatest { Op::Max } else { Op::Min }), pick.value),
@@ -122,7 +115,7 @@ fn arithmetic(combine: Combine) -> u64 {
         Scalar::Complex32 => 6,
         Scalar::Complex64 => 7,
     };
-    op.map_or(1, |op| 2 + op as u64) << 48 | number << 56 | (scalar.size() as u64) << 59
+    [op.map_or(1, |op| 2 + op as u8), number, scalar.size() as u8]
 }
 
 #[derive(Default)]

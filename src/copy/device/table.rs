@@ -187,7 +187,6 @@ fn demands(entries: &[Entry], shapes: &[Shape]) -> Vec<Demand> {
         let shape = &shapes[entry.shape];
         let share = match shape.path {
             Path::Tile => 1,
-            Path::Pairs => arithmetic_share,
             _ if shape.scalar > 0 => arithmetic_share * entry.word.max(shape.scalar),
             _ => share * entry.word,
         };

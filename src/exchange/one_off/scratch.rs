@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::buffer::Memory;
 use crate::comm::Comm;
+use crate::copy::bound_stream;
 use crate::cuda::{self, SideStream, Stream};
 use crate::error::Result;
 use crate::os::Slots;
@@ -86,12 +87,18 @@ impl Scratch {
 
     /// On a device, a side stream that goes on from this point of its stream.
     pub fn fork(&mut self) -> Result<Option<Arc<Stream>>> {
-        let Some(stream) = &self.stream else { return Ok(None) };
-        let side_stream = match &mut self.side_stream {
+        let Some(stream) = &self.stream.clone() else { return Ok(None) };
+        let side_stream = self.side_stream()?;
+        self.side_stream.iter().try_for_each(|side_stream| side_stream.fork(stream)).map(|()| Some(side_stream))
+    }
+
+    /// On a device, a side stream that the caller orders. The memory is freed only after its work too.
+    pub fn side_stream(&mut self) -> Result<Arc<Stream>> {
+        let stream = bound_stream(self.stream.as_ref(), "a device buffer")?;
+        Ok(Arc::clone(match &mut self.side_stream {
             Some(side_stream) => side_stream,
             none => none.insert(SideStream::new(stream.context())?),
-        };
-        side_stream.fork(stream).map(|()| Some(Arc::clone(side_stream)))
+        }))
     }
 
     /// Orders its stream's later work after the side stream's work so far.

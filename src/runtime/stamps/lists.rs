@@ -118,22 +118,32 @@ impl Stamps {
         batch: Option<(&Program, &[u64])>,
         stream: &Stream,
     ) -> Result<()> {
-        let mut signals = Signals { state: self.memory.address(), ..signals };
         let sized = batch.and_then(|(program, bases)| {
             let program = program.on_device()?;
             Some((program, bases, program.blocks()?))
         });
         // SAFETY: the caller's promise, and the state lives as long as `self`.
         unsafe {
-            let Some((program, bases, blocks)) = sized else {
-                let is_idle = signals.waits == 0 && signals.posts == 0 && signals.flags & Signals::ENDS_REPLAY == 0;
-                return if is_idle { Ok(()) } else { self.gpu.kernel.launch(signals, stream) };
-            };
-            if signals.waits != 0 && may_spin && !self.quota.allows(blocks) {
-                self.gpu.kernel.launch(Signals { posts: 0, ..signals }, stream)?;
-                signals.waits = 0;
+            if let Some((program, bases, blocks)) = sized {
+                return program.run(bases, self.bind(signals, may_spin, blocks, stream)?, stream);
             }
-            program.run(bases, signals, stream)
+            let is_idle = signals.waits == 0 && signals.posts == 0 && signals.flags & Signals::ENDS_REPLAY == 0;
+            if is_idle { Ok(()) } else { self.gpu.kernel.launch(self.bind(signals, false, 1, stream)?, stream) }
         }
+    }
+
+    /// Completes `signals` for the next launch on `stream`. If so many `blocks` may not wait, one block does so first.
+    ///
+    /// # Safety
+    /// The positions must be those of lists.
+    #[inline]
+    pub unsafe fn bind(&self, signals: Signals, may_spin: bool, blocks: u32, stream: &Stream) -> Result<Signals> {
+        let signals = Signals { state: self.memory.address(), ..signals };
+        if signals.waits == 0 || !may_spin || self.quota.allows(blocks) {
+            return Ok(signals);
+        }
+        // SAFETY: the caller's promise, and the state lives as long as `self`.
+        unsafe { self.gpu.kernel.launch(Signals { posts: 0, ..signals }, stream)? };
+        Ok(Signals { waits: 0, ..signals })
     }
 }

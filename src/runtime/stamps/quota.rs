@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use parking_lot::Mutex;
 
 use crate::cuda::Stream;
@@ -32,10 +31,7 @@ impl BlockQuota {
         let spare = match find(&|quota| quota.owner.0 == owner.0) {
             Some(other) => other.spare.clone(),
             // A quarter of the multiprocessors stay empty, for kernels that need a whole one.
-            None => {
-                let multiprocessors = stream.context().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
-                Arc::new(AtomicU32::new(multiprocessors * 3 / 4))
-            }
+            None => Arc::new(AtomicU32::new(stream.context().multiprocessors()? * 3 / 4)),
         };
         let quota = Arc::new(BlockQuota { owner, blocks: AtomicU32::new(0), spare });
         quotas.push(Arc::downgrade(&quota));

@@ -96,6 +96,14 @@ impl Signaller {
         self.stamps.iter().try_for_each(|stamps| unsafe { stamps.launch(signals, self.may_spin, batch, &self.stream) })
     }
 
+    /// Completes signals of its own, for a launch of so many blocks that the caller makes next.
+    #[inline]
+    pub fn bind(&self, signals: Signals, blocks: u32) -> Result<Signals> {
+        // SAFETY: the lists are kept until the stream has passed.
+        let bind = |stamps: &Stamps| unsafe { stamps.bind(signals, self.may_spin, blocks, &self.stream) };
+        self.stamps.as_ref().map_or(Ok(Signals::default()), bind)
+    }
+
     /// Enqueues only the waits, or only the posts, for work that is no batch.
     pub fn launch_half(&self, signals: Signals, waits: bool) -> Result<()> {
         let half = if waits { Signals { posts: 0, ..signals } } else { Signals { waits: 0, ..signals } };

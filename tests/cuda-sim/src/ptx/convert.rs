@@ -9,6 +9,13 @@ pub const FLUSH: Alu = alu!(|a: f32| if a.is_subnormal() { 0f32.copysign(a) } el
 
 impl<'a> Builder<'a> {
     pub fn convert(&mut self, statement: &mut Statement<'a>) -> Parsed<()> {
+        if let Some(pack) = statement.take(pack_halves) {
+            statement.flag("rn");
+            let from = statement.take_type()?;
+            let (output, inputs) = (self.output(statement.operand(0)?)?, self.inputs(statement, 1, from)?);
+            self.pipeline(output, &[pack], &inputs);
+            return Ok(());
+        }
         let (to, from) = (statement.take_type()?, statement.take_type()?);
         let flush = statement.flag("ftz");
         let mut steps = Vec::from_iter((flush && from == Type::F32).then_some(FLUSH));
@@ -28,6 +35,18 @@ impl<'a> Builder<'a> {
         let (output, input) = (self.output(statement.operand(0)?)?, self.input(statement.operand(1)?, from)?);
         self.pipeline(output, &steps, &[input]);
         Ok(())
+    }
+}
+
+/// Two singles to a pair of halves, of which the first is the upper.
+fn pack_halves(pair: &str) -> Option<Alu> {
+    fn pack<const FRACTION: i32>(upper: f32, lower: f32) -> u32 {
+        u32::from(narrow_half::<FRACTION>(upper.into())) << 16 | u32::from(narrow_half::<FRACTION>(lower.into()))
+    }
+    match pair {
+        "f16x2" => Some(alu!(|a: f32, b: f32| pack::<10>(a, b))),
+        "bf16x2" => Some(alu!(|a: f32, b: f32| pack::<7>(a, b))),
+        _ => None,
     }
 }
 
