@@ -36,8 +36,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
     // A vendored copy may lack the examples.
-    if Path::new("examples/heat3d").exists() {
-        fresh_ptx("examples/heat3d/stencil.ptx", &["examples/heat3d/stencil.cu"])?;
+    for name in ["cg/algebra", "heat3d/stencil", "train/layers"].into_iter().filter(|_| Path::new("examples").exists())
+    {
+        fresh_ptx(&format!("examples/{name}.ptx"), &[&format!("examples/{name}.cu")])?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@
 namespace selvedge {
 
 template <class Element, class First, class Second>
-Element element_of(Element (*)(First, Second));
+__device__ Element element_of(Element (*)(First, Second));
 
 using Element = decltype(element_of(&::combine));
 static_assert(sizeof(Element) == SELVEDGE_ELEMENT_BYTES, SELVEDGE_WRONG_SIZE);

@@ -7,6 +7,7 @@
 
 mod model;
 mod processor;
+mod step;
 
 use std::thread;
 
@@ -41,6 +42,7 @@ fn main() -> Result<()> {
         "gpu" => Some(world.device()?),
         _ => world.device().ok(),
     };
+    context.iter().for_each(|context| Gpu::order_by_hand(context));
     // A communicator for each of a replica's streams, with the same ranks in all of them.
     let mut replicas = Vec::from_iter((0..options.replicas).map(|_| Vec::new()));
     for _ in 0..options.streams {
@@ -66,23 +68,13 @@ fn train(endpoints: &[Endpoint], processor: &impl Processor, steps: u32) -> Resu
     let (first, rank, size) = (&endpoints[0], endpoints[0].rank(), endpoints[0].size());
     ensure!(size <= SAMPLES, "there are {size} replicas, but only {SAMPLES} samples");
     let mut model = Model::new(processor, SAMPLES * rank / size..SAMPLES * (rank + 1) / size, rank)?;
+    processor.precede(first)?;
     model.weights.iter_mut().try_for_each(|weights| first.broadcast(weights, 0))?;
+    processor.follow(first)?;
     let mut losses = [model.loss()?, 0.0];
 
     let mut buckets = (0..LAYERS).map(|layer| model.bucket(layer)).collect::<Result<Vec<_>>>()?;
-    for _ in 0..steps {
-        model.forward()?;
-        let mut sums = Vec::new();
-        for (layer, mut bucket) in buckets.drain(..).enumerate().rev() {
-            model.backward(layer, &mut bucket)?;
-            // cudarc orders the endpoint's stream after the kernel that filled the bucket, and after no later one.
-            sums.push(endpoints[layer % endpoints.len()].start_allreduce_in_place(bucket, Op::Sum)?);
-        }
-        for (layer, sum) in (0..LAYERS).rev().zip(sums) {
-            buckets.insert(0, sum.finish()?);
-            model.update(layer, &buckets[0])?;
-        }
-    }
+    (0..steps).try_for_each(|_| step::step(&mut model, &mut buckets, endpoints))?;
 
     losses[1] = model.loss()?;
     first.allreduce_in_place(&mut losses, Op::Sum)?;

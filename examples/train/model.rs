@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::processor::{Finish, Processor, Product};
+use super::processor::{Finish, Processor, Product};
 
 pub const WIDTHS: [usize; 5] = [8, 32, 32, 32, 2];
 pub const LAYERS: usize = WIDTHS.len() - 1;
@@ -12,7 +12,7 @@ pub const SAMPLES: usize = 96;
 const RATE: f32 = 0.05;
 
 pub struct Model<'a, P: Processor> {
-    processor: &'a P,
+    pub processor: &'a P,
     samples: usize,
     pub weights: Vec<P::Array>,
     /// Each layer's input, a row a sample.

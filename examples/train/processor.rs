@@ -4,9 +4,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use selvedge::BufferMut;
-use selvedge::cudarc::driver::{CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
+use selvedge::cudarc::driver::{
+    CudaContext, CudaEvent, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
+};
 use selvedge::cudarc::nvrtc::Ptx;
+use selvedge::{BufferMut, Endpoint};
 
 /// What happens to each entry of a product.
 #[derive(Clone, Copy)]
@@ -36,6 +38,16 @@ pub trait Processor {
     fn download(&self, array: &Self::Array) -> Result<Vec<f32>>;
     fn multiply(&self, product: Product, out: &mut Self::Array, a_b_other: [&Self::Array; 3]) -> Result<()>;
     fn descend(&self, weights: &mut Self::Array, gradient: &Self::Array, rate: f32) -> Result<()>;
+
+    /// Puts the endpoint's later work after the arithmetic so far.
+    fn precede(&self, _: &Endpoint) -> Result<()> {
+        Ok(())
+    }
+
+    /// Puts later arithmetic after the endpoint's work so far.
+    fn follow(&self, _: &Endpoint) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub struct Cpu;
@@ -76,12 +88,25 @@ pub struct Gpu {
     stream: Arc<CudaStream>,
     product: CudaFunction,
     descend: CudaFunction,
+    event: CudaEvent,
 }
 
 impl Gpu {
+    /// cudarc's own tracking would add two or three calls for each array of each launch.
+    pub fn order_by_hand(context: &CudaContext) {
+        // SAFETY: an array passes between streams only by `precede` and `follow`.
+        unsafe { context.disable_event_tracking() };
+    }
+
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
         let module = stream.context().load_module(Ptx::from_src(include_str!("layers.ptx")))?;
-        Ok(Gpu { stream, product: module.load_function("product")?, descend: module.load_function("descend")? })
+        let (product, descend) = (module.load_function("product")?, module.load_function("descend")?);
+        Ok(Gpu { event: stream.context().new_event(None)?, stream, product, descend })
+    }
+
+    fn order(&self, earlier: &CudaStream, later: &CudaStream) -> Result<()> {
+        self.event.record(earlier)?;
+        Ok(later.wait(&self.event)?)
     }
 }
 
@@ -116,5 +141,13 @@ impl Processor for Gpu {
         // SAFETY: the arguments are the kernel's, and a gradient is as long as its weights.
         unsafe { launch.arg(weights).arg(gradient).arg(&rate).arg(&len).launch(threads(len as usize))? };
         Ok(())
+    }
+
+    fn precede(&self, endpoint: &Endpoint) -> Result<()> {
+        endpoint.stream().into_iter().try_for_each(|stream| self.order(&self.stream, stream))
+    }
+
+    fn follow(&self, endpoint: &Endpoint) -> Result<()> {
+        endpoint.stream().into_iter().try_for_each(|stream| self.order(stream, &self.stream))
     }
 }

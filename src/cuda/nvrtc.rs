@@ -47,7 +47,7 @@ pub(crate) fn compile(source: &str, capability: u32) -> Result<String> {
     unsafe {
         let ptx = result::compile_program(program, &options).and_then(|()| result::get_ptx(program)).map(text);
         let log = || result::get_program_log(program).map(text).unwrap_or_default();
-        let ptx = ptx.map_err(|error| failure(format!("{error}\n{}", log())));
+        let ptx = ptx.map_err(|error| failure(format!("NVRTC says ({:?})\n{}", error.0, log())));
         let _ = result::destroy_program(program);
         ptx
     }

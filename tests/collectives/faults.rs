@@ -7,7 +7,8 @@ use crate::job::{Array, on_threads};
 use crate::{on_all, on_jobs};
 
 pub fn cases() -> Vec<Case> {
-    let mut cases = on_jobs("faults", &["local-host", "local-mixed", "shm-host", "mpi-host", "two-hosts"], faults);
+    let mut cases =
+        on_jobs("faults", &["local-host", "local-gpus", "local-mixed", "shm-host", "mpi-host", "two-hosts"], faults);
     // Two ranks have a core each on any machine, so their blocking calls poll before they wait.
     cases.push(Case::new("faults::two_threads", || {
         on_threads(World::init().unwrap().host_endpoints(2).unwrap(), faults)

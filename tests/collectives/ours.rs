@@ -21,6 +21,8 @@ pub struct Style {
 impl Style {
     pub const STARTED: Style = Style { strides: [1; 2], on_host: [false; 2], blocks: false };
 
+    pub const BLOCKING: Style = Style { blocks: true, ..Style::STARTED };
+
     pub fn draw(random: &mut fastrand::Rng) -> Self {
         let (strides, on_host) = ([(); 2].map(|()| 1 + random.usize(..4) / 3), [(); 2].map(|()| random.u8(..6) == 0));
         Style { strides, on_host, blocks: random.bool() }

@@ -4,7 +4,7 @@ use selvedge::{Endpoint, World};
 use selvedge_test_support::Case;
 
 use crate::job::{Placement, jobs, on_threads};
-use crate::oracle::{Call, KINDS, Kind};
+use crate::oracle::{Call, KINDS, Kind, OPS, Rule};
 use crate::ours::{Made, Style, make, make_on_all};
 
 /// More elements than an agreement round carries.
@@ -23,7 +23,29 @@ pub fn cases() -> Vec<Case> {
         Case::new("one_thread_drives_eight", one_thread_drives_eight),
         Case::new("a_thousand_endpoints", a_thousand_endpoints),
     ];
-    on_route.chain(others).collect()
+    let names = ["local-five", "local-single-queue", "ipc-gpus", "shm-device", "cuda-mpi", "two-hosts-gpus"];
+    let on_devices = crate::device_jobs(&names).into_iter().zip(1..).map(|(job, seed): (_, u64)| {
+        let body = move |_: &_, endpoints| on_threads(endpoints, |endpoint| around_the_thresholds(endpoint, seed));
+        job.case("thresholds", body).env("CUDA_SIM_SEED", seed)
+    });
+    on_route.chain(others).chain(on_devices).collect()
+}
+
+/// Calls that run on channels, on each side of where the slots grow and where a second round pays. Ranks use one form.
+fn around_the_thresholds(endpoint: &Endpoint, seed: u64) {
+    let (mut random, size) = (fastrand::Rng::with_seed(seed), endpoint.size());
+    // In elements of 8 bytes.
+    let one_round = if size > 2 { (64 << 10) * size / ((size - 1) * (size - 2)) } else { 32 << 10 };
+    let kinds = [Kind::Allreduce, Kind::AllreduceInPlace, Kind::Reduce, Kind::Broadcast];
+    let blocks = [Kind::ReduceScatter, Kind::ReduceScatterBlock, Kind::Allgather, Kind::Alltoall];
+    let short = [1, 257, 4096, 4097]
+        .into_iter()
+        .flat_map(|count| kinds.into_iter().chain(blocks).map(move |kind| (kind, count)));
+    for (kind, count) in short.chain([(Kind::Allreduce, one_round)]).chain(kinds.map(|kind| (kind, one_round + 1))) {
+        let call =
+            Call { rule: Rule::BuiltIn(OPS[random.usize(..OPS.len())]), ..Call::draw(&mut random, kind, size, count) };
+        make(endpoint, call, if random.bool() { Style::STARTED } else { Style::BLOCKING }).check();
+    }
 }
 
 /// Ranks agree on the calls, but each has its own buffers and forms, and finishes its calls when it likes.

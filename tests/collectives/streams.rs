@@ -1,6 +1,5 @@
 //! Device collectives keep to their stream's order, and the host never waits for that stream.
 
-use selvedge::cudarc::driver::sys::CUstreamCaptureMode;
 use selvedge::{Endpoint, Op, World};
 use selvedge_test_support::{Case, Need, sim};
 
@@ -12,7 +11,9 @@ pub fn cases() -> Vec<Case> {
         on_jobs("stream_order", &["local-device", "local-single-queue", "ipc-gpus", "mpi-device"], in_order);
     cases.extend([
         Case::new("the_host_runs_ahead", runs_ahead).env("SELVEDGE_KERNEL", "portable").needs(Need::Sim),
-        Case::new("a_capture_is_refused", capture_is_refused).needs(Need::Gpu),
+        Case::new("streams_are_independent", streams_are_independent).needs(Need::Sim),
+        Case::new("a_started_call_overlaps_later_kernels", overlaps_later_kernels).needs(Need::Sim),
+        Case::new("many_streams", many_streams).needs(Need::Sim),
     ]);
     cases
 }
@@ -64,14 +65,47 @@ fn runs_ahead() {
     on_all(&endpoints[1..], start).iter().for_each(|array| assert_eq!(array.to_vec(), [3, 6]));
 }
 
-fn capture_is_refused() {
-    let endpoint = on_streams(1).remove(0);
-    let (stream, mut array) = (endpoint.stream().unwrap(), Array::new(&endpoint, [1]));
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
-    let error = endpoint.allreduce_in_place(&mut array, Op::Sum).unwrap_err().to_string();
-    assert!(error.contains("cannot be captured"), "{error}");
-    let instantiate =
-        selvedge::cudarc::driver::sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    stream.end_capture(instantiate).unwrap();
-    endpoint.allreduce_in_place(&mut array, Op::Sum).unwrap();
+/// A started call is enqueued whole while its stream is held, and one on another stream runs past it.
+fn streams_are_independent() {
+    let held = World::init().unwrap().endpoints(&[0, 1].map(untracked_stream)).unwrap();
+    let free = Vec::from_iter(held.iter().map(|it| it.on_stream(&untracked_stream(it.rank())).unwrap()));
+    let sum =
+        |endpoint: &Endpoint| endpoint.start_allreduce_in_place(Array::new(endpoint, [endpoint.rank() + 1]), Op::Sum);
+    let mut sums = [&held, &free].map(|endpoints| on_all(endpoints, sum));
+    let hold = sim::hold(held[0].stream().unwrap());
+    for (endpoints, arrays) in [&held, &free].into_iter().zip(&mut sums) {
+        let started =
+            endpoints.iter().zip(arrays.drain(..)).map(|(it, array)| it.start_allreduce_in_place(array, Op::Sum));
+        *arrays = Vec::from_iter(started).into_iter().map(|call| call.unwrap().finish().unwrap()).collect();
+    }
+    sums[1].iter().for_each(|array| assert_eq!(array.to_vec(), [6]));
+    drop(hold);
+    sums[0].iter().for_each(|array| assert_eq!(array.to_vec(), [6]));
+}
+
+/// What is queued between `start` and `finish` holds up neither this rank's part nor its peer.
+fn overlaps_later_kernels() {
+    let endpoints = World::init().unwrap().endpoints(&[0, 1].map(untracked_stream)).unwrap();
+    let start = |endpoint: &Endpoint| endpoint.start_allreduce_in_place(Array::new(endpoint, vec![2.5; 900]), Op::Sum);
+    drop(on_all(&endpoints, start));
+    let first = start(&endpoints[0]).unwrap();
+    let hold = sim::hold(endpoints[0].stream().unwrap());
+    assert_eq!(start(&endpoints[1]).unwrap().finish().unwrap().to_vec(), vec![5.0; 900]);
+    drop(hold);
+    assert_eq!(first.finish().unwrap().to_vec(), vec![5.0; 900]);
+}
+
+/// More streams than a communicator keeps channels for, with calls in flight on those that it lets go.
+fn many_streams() {
+    let endpoints = World::init().unwrap().endpoints(&[0, 1].map(untracked_stream)).unwrap();
+    crate::job::on_threads(endpoints, |endpoint| {
+        let handles = Vec::from_iter((0..19).map(|_| endpoint.on_stream(&untracked_stream(endpoint.rank())).unwrap()));
+        let start = |term: usize| {
+            let handle = &handles[term % (18 + endpoint.rank())];
+            handle.start_allreduce_in_place(Array::new(handle, [term + endpoint.rank()]), Op::Sum).unwrap()
+        };
+        for (term, sum) in Vec::from_iter((0..40).map(start)).into_iter().enumerate().rev() {
+            assert_eq!(sum.finish().unwrap().to_vec(), [2 * term + 1]);
+        }
+    });
 }

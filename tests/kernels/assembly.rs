@@ -11,6 +11,8 @@ use crate::caching::{entries, use_folder};
 use crate::rig::{SUM_F32, build};
 use crate::shapes;
 
+const IN_REGISTERS: &str = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
+
 pub fn every_kernel_assembles_without_spills() {
     let folder = use_folder("kernels");
     let sum = vec![shapes::halo(16, 3, 4)[12].reversed().merging(SUM_F32)];
@@ -32,10 +34,11 @@ pub fn every_kernel_assembles_without_spills() {
         for (target, ptx) in [("sm_70", &ptx), ("sm_80", &ptx), ("sm_90", &ptx), ("sm_70", &apart), ("sm_90", &apart)] {
             let (_, report) = assemble(ptx, target);
             println!("{} {target}: {}", entry.display(), report.lines().last().unwrap_or_default());
-            let in_registers = report.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
-            assert!(in_registers, "{} for {target}: {report}", entry.display());
+            assert!(report.contains(IN_REGISTERS), "{} for {target}: {report}", entry.display());
         }
     }
+    let (_, report) = assemble(include_str!("../../kernels/reduce.ptx"), "sm_70");
+    assert!(report.contains(IN_REGISTERS), "{report}");
 }
 
 /// The path of the binary, and the assembler's report.

@@ -13,6 +13,7 @@ mod random_layout;
 mod rig;
 mod sass;
 mod shapes;
+mod sums;
 mod traffic;
 
 use selvedge::copy::Kernel;
@@ -61,6 +62,7 @@ fn main() {
         case!(agreement::a_job_of_few_long_rows, Gpu),
         case!(agreement::a_job_past_4_gib, RealGpu),
         case!(assembly::every_kernel_assembles_without_spills, Gpu, Nvrtc, Ptxas),
+        case!(sums::instructions_for_each_number_added, Sim, Ptxas, Nvdisasm),
         case!(traffic::application_shapes, Sim),
         case!(launches::tables_neither_wait_for_the_stream_nor_go_before_it, Sim),
         case!(launches::dropped_tables_are_taken_over_without_a_wait, Sim),

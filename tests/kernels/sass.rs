@@ -11,15 +11,15 @@ use crate::assembly::assemble;
 /// Where a kernel's parameters start in constant bank 0.
 const PARAMETERS: usize = 0x210;
 
-struct Instruction {
+pub struct Instruction {
     guard: String,
     /// The name, and then the modifiers.
-    opcode: Vec<String>,
+    pub opcode: Vec<String>,
     operands: Vec<String>,
 }
 
 pub struct Code {
-    instructions: Vec<Instruction>,
+    pub instructions: Vec<Instruction>,
     labels: HashMap<String, usize>,
 }
 
@@ -51,6 +51,12 @@ impl Code {
             }
         }
         code
+    }
+
+    /// Where the instruction at this place leads, if it is a branch.
+    pub fn target(&self, at: usize) -> Option<usize> {
+        let Instruction { opcode, operands, .. } = &self.instructions[at];
+        (opcode[0] == "BRA").then(|| self.labels[operands.last().unwrap()])
     }
 
     /// `None` for a thread that has nothing to move.

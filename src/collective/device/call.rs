@@ -125,12 +125,13 @@ impl DeviceCall {
                 } else {
                     Stream::new(self.stream.context()).map(Arc::new)
                 };
-                let cliques = Cliques::connect(&mut call, stream, &memberships, self.capture.is_some()).await?;
+                let cliques =
+                    Box::pin(Cliques::connect(&mut call, stream, &memberships, self.capture.is_some())).await?;
                 none.insert(Box::new(Channel { cliques, capacity, steps: KnownSteps::default() }))
             }
         };
         if let Some(capture) = self.capture {
-            channel.cliques.begin_capture(&mut call, (&self.stream, capture), prepared.digest).await?;
+            Box::pin(channel.cliques.begin_capture(&mut call, (&self.stream, capture), prepared.digest)).await?;
         }
         Ok(channel.cliques.stream().clone())
     }
