@@ -1,7 +1,7 @@
 // Runs a batch of layout-to-layout copies in one launch. docs/kernels.md gives the overview, and
 // src/copy/device/{shape,deal,table}.rs write the table that is read here.
 //
-// The file includes nothing, so NVRTC needs no toolkit. Whoever compiles it puts the two headers before it, and defines:
+// It includes nothing, so NVRTC needs no toolkit. Whoever compiles it puts the two headers before it, and defines:
 //   ARGUMENT_WORDS   the size of the parameter block
 //   TABLE_DRIVEN     which shapes are read from the table: 0 none, 1 plain nests, 2 all
 // and in a specialised build:

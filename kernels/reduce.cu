@@ -121,9 +121,10 @@ INLINE Total widen_vector(u32 number, Vector v) {
 
 INLINE u32 narrow_pair(u32 number, u32 low, u32 high) {
 #if __CUDA_ARCH__ >= 800
+    const float upper = __uint_as_float(high), lower = __uint_as_float(low);
     u32 pair;
-    if (number == HALF) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
-    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
+    if (number == HALF) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(upper), "f"(lower));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(upper), "f"(lower));
     return pair;
 #else
     return narrow(number, __uint_as_float(low)) | narrow(number, __uint_as_float(high)) << 16;
@@ -189,7 +190,8 @@ INLINE void merge_reals(u32 op, Total& total, const Total& next) {
 template <class T>
 INLINE void multiply_complex(Total& total, const Total& next) {
     EACH(k, VECTOR / sizeof(T) / 2) {
-        const T p = get<T>(total, 2 * k), q = get<T>(total, 2 * k + 1), r = get<T>(next, 2 * k), s = get<T>(next, 2 * k + 1);
+        const T p = get<T>(total, 2 * k), q = get<T>(total, 2 * k + 1);
+        const T r = get<T>(next, 2 * k), s = get<T>(next, 2 * k + 1);
         set<T>(total, 2 * k, add(multiply(p, r), -multiply(q, s)));
         set<T>(total, 2 * k + 1, add(multiply(p, s), multiply(q, r)));
     }
@@ -228,7 +230,9 @@ INLINE u64 preference(u32 op, u32 number, u32 size, u64 bits) {
 
 // The indices settle a tie.
 INLINE void pick(const Arithmetic& how, Total& total, const Total& next) {
-    const auto value = [&](const Total& pair) { return preference(how.op, how.number, how.size, field(pair, 0, how.size)); };
+    const auto value = [&](const Total& pair) {
+        return preference(how.op, how.number, how.size, field(pair, 0, how.size));
+    };
     const auto index = [&](const Total& pair) {
         return preference(MIN, how.index_number, how.index_size, field(pair, how.size, how.index_size));
     };
@@ -303,9 +307,10 @@ INLINE u32 run_tiles(const Work& work, float divisor) {
 // Any operator and alignment, from byte `start` on: a vector or a pair for each thread at a time. Several sources are
 // in flight, since a short reduction is nothing but their latency.
 INLINE void run_vectors(const Work& work, const Arithmetic& how, u32 start) {
-    const u32 step = how.index_size ? how.size + how.index_size : VECTOR, number = how.index_size ? UNSIGNED : how.number;
+    const u32 step = how.index_size ? how.size + how.index_size : VECTOR;
+    const u32 number = how.index_size ? UNSIGNED : how.number, thread = work.first * LANES + threadIdx.x % LANES;
 #pragma unroll 1
-    for (u32 at = start + (work.first * LANES + threadIdx.x % LANES) * step; at < work.job.bytes; at += work.warps * LANES * step) {
+    for (u32 at = start + thread * step; at < work.job.bytes; at += work.warps * LANES * step) {
         const u32 bytes = min(step, work.job.bytes - at);
         Total total{};
         Vector next[DEPTH]{};
@@ -345,7 +350,8 @@ INLINE void run_step(const Arguments& arguments, Run run) {
     __syncthreads();
     wait_for_stamps(arguments.waits, awaited);
     if (first < arguments.warps_per_job) {
-        run(Work{addresses + job.first_source, addresses + MOST_PLACES + job.first_destination, job, first, arguments.warps_per_job});
+        const u64* destinations = addresses + MOST_PLACES + job.first_destination;
+        run(Work{addresses + job.first_source, destinations, job, first, arguments.warps_per_job});
     }
     post_stamps(arguments.posts, posted);
 }

@@ -154,7 +154,7 @@ fn explain_stop(page: &MonitorPage, watched: &Slab<Watched>) -> Option<(Error, b
     let error = match why {
         1 => ErrorKind::Interrupted(format!("a kernel was aborted while it waited for {what}")).into(),
         2 => Error::invalid(format!(
-            "{what} was of other fields than this rank's: the two are replaying different graphs"
+            "{what} was of other fields, or another call, than this rank's: the two are replaying different graphs"
         )),
         _ => Error::invalid(
             "a replay started a round before the last had finished: a graph holds a start without its finish, or two \
