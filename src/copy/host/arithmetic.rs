@@ -6,6 +6,7 @@ use std::cmp::Ordering;
 use half::{bf16, f16};
 use num_complex::Complex;
 
+use super::halves::{self, Build};
 use crate::copy::{Combine, Located, Op, Pick, Scalar};
 
 /// Moves or combines `bytes` adjacent bytes: `(to, from, bytes)`. The ranges are disjoint, and need no alignment.
@@ -34,7 +35,7 @@ pub(super) unsafe fn each<T: Copy>(to: *mut u8, from: *const u8, bytes: usize, m
     }
 }
 
-/// The loop for one element type and expression. `wide` adds a build for wide vectors, where speed matters most.
+/// The loop for one element type and expression. `wide` adds a build for wide vectors.
 macro_rules! apply {
     ($type:ty, $merge:expr) => {
         // SAFETY: the promise made for an `Apply`.
@@ -53,31 +54,31 @@ macro_rules! apply {
 macro_rules! integer {
     ($op:expr, $signed:expr, $int:ty, $unsigned:ty) => {
         match $op {
-            None => apply!($int, |_, b| b.wrapping_neg()),
+            None => apply!(wide $int, |_, b| b.wrapping_neg()),
             Some(Op::Sum) => apply!(wide $int, <$int>::wrapping_add),
-            Some(Op::Product) => apply!($int, <$int>::wrapping_mul),
+            Some(Op::Product) => apply!(wide $int, <$int>::wrapping_mul),
             Some(Op::Min) if $signed => apply!(wide $int, Ord::min),
             Some(Op::Max) if $signed => apply!(wide $int, Ord::max),
-            Some(Op::Min) => apply!($unsigned, Ord::min),
-            Some(Op::Max) => apply!($unsigned, Ord::max),
-            Some(Op::LogicalAnd) => apply!($int, |a, b| <$int>::from((a != 0) & (b != 0))),
-            Some(Op::LogicalOr) => apply!($int, |a, b| <$int>::from((a != 0) | (b != 0))),
-            Some(Op::LogicalXor) => apply!($int, |a, b| <$int>::from((a != 0) ^ (b != 0))),
-            Some(Op::BitAnd) => apply!(u8, |a, b| a & b),
-            Some(Op::BitOr) => apply!(u8, |a, b| a | b),
-            Some(Op::BitXor) => apply!(u8, |a, b| a ^ b),
+            Some(Op::Min) => apply!(wide $unsigned, Ord::min),
+            Some(Op::Max) => apply!(wide $unsigned, Ord::max),
+            Some(Op::LogicalAnd) => apply!(wide $int, |a, b| <$int>::from((a != 0) & (b != 0))),
+            Some(Op::LogicalOr) => apply!(wide $int, |a, b| <$int>::from((a != 0) | (b != 0))),
+            Some(Op::LogicalXor) => apply!(wide $int, |a, b| <$int>::from((a != 0) ^ (b != 0))),
+            Some(Op::BitAnd) => apply!(wide u8, |a, b| a & b),
+            Some(Op::BitOr) => apply!(wide u8, |a, b| a | b),
+            Some(Op::BitXor) => apply!(wide u8, |a, b| a ^ b),
         }
     };
 }
 
 macro_rules! float {
-    ($op:expr, $($type:tt)+) => {
+    ($op:expr, $type:ty) => {
         match $op {
-            None => apply!($($type)+, |_, b| -b),
-            Some(Op::Sum) => apply!($($type)+, |a, b| a + b),
-            Some(Op::Product) => apply!($($type)+, |a, b| a * b),
-            Some(Op::Min) => apply!($($type)+, |a, b| if (b < a) | b.is_nan() { b } else { a }),
-            Some(Op::Max) => apply!($($type)+, |a, b| if (b > a) | b.is_nan() { b } else { a }),
+            None => apply!(wide $type, |_, b| -b),
+            Some(Op::Sum) => apply!(wide $type, |a, b| a + b),
+            Some(Op::Product) => apply!(wide $type, |a, b| a * b),
+            Some(Op::Min) => apply!(wide $type, |a, b| if (b < a) | b.is_nan() { b } else { a }),
+            Some(Op::Max) => apply!(wide $type, |a, b| if (b > a) | b.is_nan() { b } else { a }),
             Some(op) => unreachable!("{op:?} on floats is refused by Op::check"),
         }
     };
@@ -145,12 +146,14 @@ pub(super) fn select(combine: Combine) -> Apply {
         Scalar::I16 | Scalar::U16 => integer!(op, scalar == Scalar::I16, i16, u16),
         Scalar::I32 | Scalar::U32 => integer!(op, scalar == Scalar::I32, i32, u32),
         Scalar::I64 | Scalar::U64 => integer!(op, scalar == Scalar::I64, i64, u64),
-        Scalar::F16 => float!(op, f16),
-        Scalar::Bf16 => float!(op, bf16),
-        Scalar::Complex32 if op == Some(Op::Product) => apply!(Complex<f32>, |a, b| a * b),
-        Scalar::Complex64 if op == Some(Op::Product) => apply!(Complex<f64>, |a, b| a * b),
-        Scalar::F32 | Scalar::Complex32 => float!(op, wide f32),
-        Scalar::F64 | Scalar::Complex64 => float!(op, wide f64),
+        Scalar::F16 | Scalar::Bf16 => match op {
+            None => apply!(wide u16, |_, b| b ^ halves::SIGN),
+            Some(op) => halves::select(op, scalar, Build::widest()),
+        },
+        Scalar::Complex32 if op == Some(Op::Product) => apply!(wide Complex<f32>, |a, b| a * b),
+        Scalar::Complex64 if op == Some(Op::Product) => apply!(wide Complex<f64>, |a, b| a * b),
+        Scalar::F32 | Scalar::Complex32 => float!(op, f32),
+        Scalar::F64 | Scalar::Complex64 => float!(op, f64),
     }
 }
 
@@ -160,4 +163,10 @@ pub(super) fn has_wide_vectors() -> bool {
     return std::arch::is_x86_feature_detected!("avx2");
     #[cfg(not(target_arch = "x86_64"))]
     false
+}
+
+/// Whether functions built for AVX-512 can run, and should: processors from before VBMI2 lower their clock for them.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn has_widest_vectors() -> bool {
+    std::arch::is_x86_feature_detected!("avx512vbmi2")
 }

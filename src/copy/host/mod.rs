@@ -9,6 +9,7 @@ mod arithmetic;
 mod compile;
 mod dense;
 mod ends;
+mod halves;
 mod lists;
 mod movers;
 mod nest;

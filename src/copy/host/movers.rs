@@ -188,9 +188,8 @@ fn widest<W: Walk, M: Mover>() -> Loop<W::Table> {
 
 /// For runs longer than [`SHORT`].
 fn long<W: Walk>(bytes: usize) -> Loop<W::Table> {
-    // Processors from before VBMI2 lower their clock for vectors this wide.
     #[cfg(target_arch = "x86_64")]
-    if std::arch::is_x86_feature_detected!("avx512vbmi2") {
+    if arithmetic::has_widest_vectors() {
         #[target_feature(enable = "avx512f")]
         unsafe fn lines<W: Walk, M: Mover>(table: &W::Table, at: Ends, twin: Ends, a: usize, b: usize) {
             // SAFETY: the promise made for a `Loop`.
