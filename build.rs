@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         fs::write(out.join(format!("{name}.ptx")), fresh_ptx(&format!("kernels/{name}.ptx"), &sources)?)?;
     }
     if env::var_os("CARGO_FEATURE_CLI").is_some() {
-        for name in ["halo/stencil", "halo/peers/kernels", "pack/kernels", "primitives/kernels"] {
+        for name in ["halo/stencil", "halo/peers/kernels", "pack/kernels", "peers/kernels", "primitives/kernels"] {
             fresh_ptx(&format!("cli/bench/{name}.ptx"), &[&format!("cli/bench/{name}.cu")])?;
         }
     }

@@ -12,6 +12,8 @@ use selvedge::{Memory, RawBuffer};
 
 /// Sets start as far apart as the driver aligns allocations.
 const ALIGNMENT: usize = 256;
+/// An IPC export shares whole blocks of this size.
+const IPC_BLOCK: usize = 2 << 20;
 
 /// One allocation, with one or more sets of equal length. It stands for the first.
 ///
@@ -38,6 +40,15 @@ impl<T: Pod> Array<T> {
     }
 
     pub fn zeros(stream: Option<&Arc<CudaStream>>, len: usize, sets: usize) -> Result<Self> {
+        Self::in_blocks(stream, len, sets, 1)
+    }
+
+    /// [`zeros`](Self::zeros) that share no block of device memory with another allocation.
+    pub fn exportable(stream: Option<&Arc<CudaStream>>, len: usize, sets: usize) -> Result<Self> {
+        Self::in_blocks(stream, len, sets, IPC_BLOCK)
+    }
+
+    fn in_blocks(stream: Option<&Arc<CudaStream>>, len: usize, sets: usize, block: usize) -> Result<Self> {
         let stride = len.next_multiple_of(ALIGNMENT.div_ceil(size_of::<T>()));
         let all = (sets - 1) * stride + len;
         let (mut host, bytes) = (Vec::new(), (all * size_of::<T>()).max(1));
@@ -45,7 +56,7 @@ impl<T: Pod> Array<T> {
             Some(stream) => {
                 stream.context().bind_to_thread()?;
                 // SAFETY: it is written before it is read.
-                unsafe { result::malloc_sync(bytes)? }
+                unsafe { result::malloc_sync(bytes.next_multiple_of(block))? }
             }
             None => {
                 // Written one by one, so that no page is left as the system's shared page of zeros.
@@ -64,6 +75,7 @@ impl<T: Pod> Array<T> {
     }
 
     /// The bytes from the first set to this one.
+    #[inline]
     pub fn offset(&self, set: usize) -> u64 {
         (set * self.stride * size_of::<T>()) as u64
     }

@@ -13,7 +13,11 @@ fn main() {
         Case::new("bench_halo_in_one_process", bench_halo_in_one_process).needs(Need::Gpu),
         Case::new("bench_pack_on_a_device", bench_pack_on_a_device).needs(Need::Gpu),
         Case::new("bench_step_in_one_process", bench_step_in_one_process).needs(Need::Gpu),
+        Case::new("bench_collective_of_halves", bench_collective_of_halves),
+        Case::new("bench_collective_on_one_gpu", bench_collective_on_one_gpu).needs(Need::Gpu),
+        Case::new("bench_on_two_gpus", bench_on_two_gpus).needs(Need::Sim),
         Case::new("the_bundle_judges_targets", the_bundle_judges_targets),
+        Case::new("the_bundle_names_the_peer_of_an_allreduce", the_bundle_names_the_peer_of_an_allreduce),
         Case::new("the_manual_lists_every_setting", the_manual_lists_every_setting),
     ];
     let with_mpi = [
@@ -31,6 +35,7 @@ fn main() {
         Case::new("bench_step_on_the_host", bench_step_on_the_host).needs(Need::Mpi),
         Case::new("bench_step_on_two_processes", bench_step_on_two_processes).needs(Need::CudaMpi),
         Case::new("bench_stops_at_wrong_ghosts", bench_stops_at_wrong_ghosts).needs(Need::Mpi).needs(Need::Sim),
+        Case::new("bench_against_nccl", bench_against_nccl).needs(Need::CudaMpi).needs(Need::Mpicc).needs(Need::Sim),
         Case::new("bench_primitives", bench_primitives).needs(Need::Mpi).needs(Need::Gpu),
     ];
     selvedge_test_support::main(
@@ -39,6 +44,8 @@ fn main() {
 }
 
 const DEVICE_CASES: &str = "n8-g3,g1-slow-";
+const MESSAGES: &str = "latency-8,rate-64,latency-4096-strided128";
+const SEED: &str = "1";
 const DEVICE_PEERS: [&str; 4] = ["alltoallw", "events", "fused", "per-region"];
 
 fn selvedge(ranks: Option<usize>, arguments: &[&str]) -> Command {
@@ -128,7 +135,7 @@ fn bench(
 ) -> Vec<Value> {
     let mut command = selvedge(
         (processes > 1).then_some(processes),
-        &["bench", suite, "--quick", "--memory", memory, "--cases", cases],
+        &["bench", suite, "--quick", "--memory", memory, &format!("--cases={cases}")],
     );
     change(&mut command);
     let rows = json_lines(&mut command);
@@ -212,6 +219,124 @@ fn bench_primitives() {
     }
 }
 
+/// The names of a row's peers.
+fn peers(row: &Value) -> Vec<&str> {
+    row["peers"].as_object().unwrap().keys().map(String::as_str).collect()
+}
+
+/// The `f32` cases also cover every collective's check on more than two ranks.
+fn bench_collective_of_halves() {
+    let rows =
+        bench(1, "collective", "host", "f16,-8", &[], |command| _ = command.args(["--ranks", "3", "--seed", "1"]));
+    let halves = Vec::from_iter(rows.iter().filter(|row| peers(row) == ["f32"]).cloned());
+    assert_eq!(
+        column(&halves, "case"),
+        ["allreduce-bf16-8", "allreduce-bf16-128K", "allreduce-f16-8", "allreduce-f16-128K"]
+    );
+    assert_eq!(column(&halves, "bytes"), [8, 128 << 10, 8, 128 << 10]);
+    assert!(rows.iter().any(|row| row["case"] == "alltoallv-8") && rows.iter().all(|row| row["ranks"] == 3));
+}
+
+/// Three ranks have unequal shares, and the random cases have blocks that are not aligned.
+fn bench_collective_on_one_gpu() {
+    let arguments = ["--ranks", "3", "--seed", SEED];
+    let rows = bench(1, "collective", "device", "-8,random", &["events"], |command| _ = command.args(arguments));
+    for call in ["allreduce", "reduce-scatter", "allgather", "broadcast", "reduce", "alltoall"] {
+        assert!(
+            ["8", "8K"].iter().all(|size| rows.iter().any(|row| row["case"] == format!("{call}-{size}"))),
+            "{call}"
+        );
+    }
+    assert!(rows.iter().any(|row| row["bytes"].as_u64().is_some_and(|bytes| bytes > 256 && bytes % 16 > 0)));
+    assert!(
+        rows.iter().all(|row| peers(row) == ["events"] && row["ranks"] == 3 && row["gpus"] == 1 && row["sets"] == 3)
+    );
+}
+
+fn bench_on_two_gpus() {
+    let two = |command: &mut Command| _ = command.args(["--gpus", "2", "--seed", SEED]);
+    for (suite, cases, count) in [("collective", "allreduce-8,256K-s2", 3), ("p2p", MESSAGES, 5)] {
+        let rows = bench(1, suite, "device", cases, &["events"], two);
+        assert_eq!(column(&rows, "gpus"), vec![2; count]);
+    }
+    // Selvedge finds out that data between the GPUs is lost, and the hand-written peer does not.
+    let mut command = selvedge(None, &["bench", "p2p", "--quick", "--gpus", "2", "--cases", "latency-8"]);
+    assert_fails(command.env("CUDA_SIM_LOSSY_PEER_ACCESS", "1"), "events left a word of latency-8 wrong");
+    let arguments = ["bench", "collective", "--memory", "device", "--ranks", "4", "--gpus", "3"];
+    assert_fails(&mut selvedge(None, &arguments), "--gpus 3 is more than the 2 that are visible");
+}
+
+/// Two processes with a GPU each have every peer. NCCL is `common/nccl.c`.
+fn bench_against_nccl() {
+    let folder = std::env::temp_dir();
+    std::fs::write(folder.join("nccl.c"), include_str!("common/nccl.c")).unwrap();
+    let mut compile = Command::new(std::env::var_os("MPICC").unwrap());
+    let output =
+        run_with_timeout(compile.args(["-shared", "-fPIC", "-o", "libnccl.so.2", "nccl.c"]).current_dir(&folder));
+    assert!(output.status.success(), "{}", text(&output));
+    let path = format!("{}:{}", folder.display(), std::env::var("LD_LIBRARY_PATH").unwrap());
+    let install = |command: &mut Command| _ = command.env("LD_LIBRARY_PATH", &path).args(["--seed", SEED]);
+    for (suite, cases, count) in [("collective", "-8", 12), ("p2p", MESSAGES, 5)] {
+        assert_eq!(bench(2, suite, "device", cases, &["events", "mpi", "nccl"], install).len(), count);
+    }
+
+    let with = |key: &str, value: &str| {
+        let mut command =
+            selvedge(Some(2), &["bench", "collective", "--quick", "--memory", "device", "--cases", "allreduce-1K"]);
+        install(command.env(key, value));
+        command
+    };
+    assert_fails(&mut with("TEST_NCCL_FAULT", "sum"), "nccl left a word of allreduce-1K wrong");
+    for (key, value, reason) in [
+        ("TEST_NCCL_FAULT", "init", "NCCL failed: the stand-in refuses"),
+        ("CUDA_SIM_DEVICES", "1", "some ranks share a GPU"),
+    ] {
+        let output = run_with_timeout(with(key, value));
+        let is_skipped = text(&output).contains(&format!("the nccl peer is skipped: {reason}"));
+        assert!(output.status.success() && is_skipped && text(&output).contains("against events"), "{}", text(&output));
+    }
+}
+
+/// What the bundle prints for a suite's rows, with single spaces. The last row has been cut off.
+fn verdicts(suite: &str, rows: &[Value]) -> Vec<String> {
+    let file = std::env::temp_dir().join(format!("bench-{suite}.json"));
+    std::fs::write(&file, String::from_iter(rows.iter().map(|row| format!("{row}\n"))) + "{\"case\": \"cut of")
+        .unwrap();
+    let script = include_str!("../scripts/bundle/targets.py");
+    let printed = text(&run_with_timeout(Command::new("python3").args(["-c", script]).arg(file)));
+    printed.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect()
+}
+
+fn the_bundle_names_the_peer_of_an_allreduce() {
+    let row = |case: &str, bytes: u32, [ranks, processes, gpus]: [u32; 3], peers: Value| {
+        json!({
+            "case": case, "memory": "device", "ours_us": 2.0, "peers": peers, "bytes": bytes, "ranks": ranks,
+            "processes": processes, "gpus": gpus, "signals": "auto",
+        })
+    };
+    let lines = verdicts(
+        "collective",
+        &[
+            row("allreduce-8", 8, [2, 1, 1], json!({"events": 2.0})),
+            row("allreduce-64K", 64 << 10, [2, 1, 1], json!({"events": 4.5})),
+            row("allgather-8", 8, [2, 1, 1], json!({"events": 99.0})),
+            row("allreduce-8", 8, [8, 1, 1], json!({"events": 5.0})),
+            row("allreduce-1M", 1 << 20, [4, 4, 4], json!({"events": 1.0, "nccl": 3.0})),
+            row("allreduce-1M-s8", 1 << 20, [4, 4, 4], json!({"nccl": 99.0})),
+            row("allreduce-1M", 1 << 20, [2, 2, 2], json!({"events": 3.0, "mpi": 2.0})),
+        ],
+    );
+    for verdict in [
+        "up to 64 KiB events auto 2.00x 1.50x 2 1.00x MISSED (2 ranks, 1 process, 1 GPU; no NCCL)",
+        "up to 64 KiB events auto 2.00x 2.50x 1 2.50x met (8 ranks, 1 process, 1 GPU; no NCCL)",
+        "of 1 MiB nccl auto 1.30x 1.50x 1 1.50x met (4 ranks, 4 processes, 4 GPUs)",
+        "of 1 MiB mpi auto 1.30x 1.00x 1 1.00x MISSED (2 ranks, 2 processes, 2 GPUs; no NCCL)",
+        "of 100 MiB nccl 0.70x 0 NOT MEASURED",
+    ] {
+        assert!(lines.contains(&format!("allreduce {verdict}")), "{verdict} is not in {lines:#?}");
+    }
+}
+
 fn the_bundle_judges_targets() {
     let row = |case: &str, neighbors: u32, processes: u32, peers: Value| {
         json!({
@@ -225,18 +350,14 @@ fn the_bundle_judges_targets() {
         row("a", 1, 2, json!({"events": 200.0, "fused": 8.0})),
         row("c", 26, 1, json!({"events": 3.0})),
     ];
-    let file = std::env::temp_dir().join("bench-halo.json");
-    std::fs::write(&file, String::from_iter(rows.map(|row| format!("{row}\n"))) + "{\"case\": \"cut of").unwrap();
-    let script = include_str!("../scripts/bundle/targets.py");
-    let printed = text(&run_with_timeout(Command::new("python3").args(["-c", script]).arg(file)));
-    let lines = Vec::from_iter(printed.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
+    let lines = verdicts("halo", &rows);
     for verdict in [
         "1 peer events auto 1.00x 1.50x 2 0.50x met",
         "1 peer fused auto 2.00x 4.00x 1 4.00x met (time-sliced)",
         "26 peers events auto 2.00x 1.50x 1 1.50x MISSED",
         "7 peers fused 2.00x 0 NOT MEASURED",
     ] {
-        assert!(lines.contains(&format!("halo up to 128^3, {verdict}")), "{verdict} is not in:\n{printed}");
+        assert!(lines.contains(&format!("halo up to 128^3, {verdict}")), "{verdict} is not in {lines:#?}");
     }
 }
 

@@ -1,11 +1,13 @@
 //! Starting MPI as the peers of a benchmark would want it.
 #![allow(unsafe_code)]
 
-use anyhow::Result;
-use selvedge::World;
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use selvedge::{Endpoint, Memory, World, cuda};
 
-use super::Options;
 use super::gpu::Stream;
+use super::report::Report;
+use super::{Options, Placement};
 
 /// Fields drop in order: the world, and then the MPI under it.
 pub struct Job {
@@ -38,13 +40,45 @@ impl Job {
         Ok(Options { seed: self.world.host_endpoint()?.allgather_value(options.seed)?[0], ..options.clone() })
     }
 
+    /// So many endpoints in each process, or none with a note if they need a GPU that some process lacks. Collective.
+    pub fn endpoints(
+        &self,
+        memory: Memory,
+        count: usize,
+        placement: &Placement,
+        report: &Mutex<Report>,
+    ) -> Result<Option<Vec<Endpoint>>> {
+        let gpus = usize::from(placement.gpus);
+        ensure!(gpus == 1 || self.world.processes() == 1, "--gpus is for a lone process: in a job each has one GPU");
+        if memory == Memory::Host {
+            return Ok(Some(self.world.host_endpoints(count)?));
+        }
+        ensure!(gpus <= count, "--gpus {gpus} is more than the {count} ranks");
+        let visible = if gpus > 1 { cuda::device_count()? } else { gpus };
+        ensure!(gpus <= visible, "--gpus {gpus} is more than the {visible} that are visible");
+        match self.streams_on(count, gpus)? {
+            Ok(streams) => Ok(Some(self.world.endpoints(&streams)?)),
+            Err(reason) => {
+                report.lock().note_once(&format!("device cases are skipped: {reason}"));
+                Ok(None)
+            }
+        }
+    }
+
     /// So many streams on this process's GPU, or why some process has none. Collective.
     pub fn streams(&self, count: usize) -> Result<selvedge::Result<Vec<Stream>>> {
-        let streams: selvedge::Result<Vec<_>> = self.world.device().and_then(|gpu| {
+        self.streams_on(count, 1)
+    }
+
+    /// The streams take turns on so many GPUs, from this process's own.
+    fn streams_on(&self, count: usize, gpus: usize) -> Result<selvedge::Result<Vec<Stream>>> {
+        let stream = |index| {
+            let gpu = cuda::device((self.world.device_ordinal()? + index % gpus) % cuda::device_count()?)?;
             // SAFETY: no suite uses cudarc's slices, which are all that it would track.
             unsafe { gpu.disable_event_tracking() };
-            (0..count).map(|_| Ok(gpu.new_stream()?)).collect()
-        });
+            Ok(gpu.new_stream()?)
+        };
+        let streams: selvedge::Result<Vec<_>> = (0..count).map(stream).collect();
         let refusals = self.world.host_endpoint()?.allgather_value(streams.as_ref().err().cloned())?;
         Ok(refusals.into_iter().flatten().next().map_or(streams, Err))
     }

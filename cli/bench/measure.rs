@@ -4,15 +4,19 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use bytemuck::Pod;
 use selvedge::Endpoint;
 
 use super::Options;
 use super::gpu::{Stopwatch, Stream};
+use crate::array::Set;
 
 /// How long one timing of one method lasts, unless a single call takes longer.
 const SAMPLE_SECONDS: f64 = 2e-3;
 /// A method whose single call takes longer than this is timed only three times.
 const SLOW_SECONDS: f64 = 0.25;
+/// How many calls a check makes if there are so many sets. The third uses the first one's slot again.
+pub const CHECKED_CALLS: usize = 3;
 
 /// One way to do a case's work.
 pub struct Method<'a> {
@@ -68,6 +72,18 @@ impl<'a> Method<'a> {
 
     pub fn run(&mut self, times: u64) -> Result<()> {
         (self.repeat)(times).map(drop)
+    }
+
+    /// Makes a call for each result, back to back, and then compares them all on every rank. Collective.
+    pub fn check<T: Pod>(&mut self, case: &str, all: &Endpoint, results: Vec<(Set<T>, &[T])>) -> Result<()> {
+        // A peer may write into this rank's buffers as soon as it starts.
+        all.barrier()?;
+        self.run(results.len() as u64)?;
+        let wrong =
+            results.iter().find_map(|(set, expected)| set.first_difference(expected).transpose()).transpose()?;
+        let wrong = all.allgather_value(wrong)?;
+        ensure!(wrong.iter().all(Option::is_none), "{} left a word of {case} wrong: {wrong:?}", self.name);
+        Ok(())
     }
 
     fn time(&mut self, times: u64, longest: &mut dyn FnMut(f64) -> Result<f64>) -> Result<Sample> {

@@ -9,10 +9,11 @@ mod measure;
 mod neighbor;
 mod p2p;
 mod pack;
-mod pair;
+mod peers;
 mod plot;
 mod primitives;
 mod report;
+mod seat;
 
 use std::path::PathBuf;
 
@@ -21,8 +22,16 @@ use clap::{Args, Subcommand};
 
 #[derive(Subcommand)]
 pub enum Suite {
-    /// Collectives with a rank in each process, against the same calls in MPI.
-    Collective(Options),
+    /// Collectives, against the same calls in MPI and NCCL, and hand-written kernels.
+    Collective {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        placement: Placement,
+        /// How many ranks a lone process plays, each on a thread; 2 by default.
+        #[arg(long, value_parser = clap::value_parser!(u16).range(2..=1024))]
+        ranks: Option<u16>,
+    },
     /// Halo exchanges back to back among 2, 8 or 27 ranks, against MPI_Neighbor_alltoallw and hand-written code.
     Halo(Options),
     /// Pack and unpack in one process, against MPI_Pack, cuMemcpy3DAsync and hand-written kernels.
@@ -30,8 +39,13 @@ pub enum Suite {
     /// A one-off neighbor_alltoallv between processes, against MPI's.
     #[cfg(feature = "mpi")]
     Neighbor(Options),
-    /// Latency and message rate between two ranks, against MPI.
-    P2p(Options),
+    /// Latency and message rate between two ranks, against MPI, NCCL and hand-written copies.
+    P2p {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        placement: Placement,
+    },
     /// What the driver's launches, event waits, graphs and copies cost, and a stamp's round trip.
     Primitives(Options),
     /// Halo exchanges inside a solver's time steps, called or replayed, against hand-written code.
@@ -61,6 +75,18 @@ pub struct Options {
     pub plot: Option<PathBuf>,
 }
 
+/// Where a lone process puts its ranks.
+#[derive(Args)]
+pub struct Placement {
+    /// How many GPUs the ranks of a lone process take in turn.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub gpus: u16,
+}
+
+impl Placement {
+    pub const ONE_GPU: Placement = Placement { gpus: 1 };
+}
+
 impl Options {
     pub fn wants(&self, case: &str, memory: selvedge::Memory) -> bool {
         let is_named = self.cases.is_empty() || self.cases.iter().any(|part| case.contains(part.trim()));
@@ -75,12 +101,12 @@ impl Options {
 
 pub fn run(suite: Suite, json: bool) -> Result<()> {
     match suite {
-        Suite::Collective(options) => collective::run(&options, json),
+        Suite::Collective { options, placement, ranks } => collective::run(&options, &placement, ranks, json),
         Suite::Halo(options) => halo::run(&options, json),
         Suite::Pack(options) => pack::run(&options, json),
         #[cfg(feature = "mpi")]
         Suite::Neighbor(options) => neighbor::run(&options, json),
-        Suite::P2p(options) => p2p::run(&options, json),
+        Suite::P2p { options, placement } => p2p::run(&options, &placement, json),
         Suite::Primitives(options) => primitives::run(&options, json),
         Suite::Step(options) => halo::run_steps(&options, json),
     }

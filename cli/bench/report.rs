@@ -24,13 +24,21 @@ pub struct Row {
 }
 
 impl Row {
+    /// Of several methods with one name, the fastest counts.
     pub fn new(
         case: impl Into<String>,
         memory: Memory,
         group: impl Into<String>,
         times: Vec<(&'static str, f64)>,
     ) -> Self {
-        Row { case: case.into(), memory, group: group.into(), times, details: Map::new() }
+        let mut fastest: Vec<(&str, f64)> = Vec::new();
+        for (name, time) in times {
+            match fastest.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, least)) => *least = least.min(time),
+                None => fastest.push((name, time)),
+            }
+        }
+        Row { case: case.into(), memory, group: group.into(), times: fastest, details: Map::new() }
     }
 
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
@@ -54,8 +62,8 @@ impl Row {
 }
 
 /// Prints each row as it comes, on the one process that `speaks`.
-pub struct Report<'a> {
-    options: &'a Options,
+pub struct Report {
+    options: Options,
     json: bool,
     speaks: bool,
     trip: Option<f64>,
@@ -63,11 +71,11 @@ pub struct Report<'a> {
     said: HashSet<String>,
 }
 
-impl<'a> Report<'a> {
+impl Report {
     /// `setting` describes the run. Other processes should be asleep or waiting meanwhile, as this times a cache line.
-    pub fn new(options: &'a Options, json: bool, speaks: bool, setting: &str) -> Self {
+    pub fn new(options: &Options, json: bool, speaks: bool, setting: &str) -> Self {
         let trip = (speaks && !options.quick).then(measure::cache_line_trip).flatten();
-        let report = Report { options, json, speaks, trip, rows: Vec::new(), said: HashSet::new() };
+        let report = Report { options: options.clone(), json, speaks, trip, rows: Vec::new(), said: HashSet::new() };
         let trip = trip.map_or("not measured".into(), |trip| format!("{trip:.3} µs"));
         report.note(&format!("{setting}; seed {}; a cache line between cores: {trip}", options.seed));
         report

@@ -1,149 +1,151 @@
-//! `selvedge bench collective`: a rank a process, against the same call in MPI. A lone process has two ranks and no peer.
+//! `selvedge bench collective`: a rank a process, or a rank a thread in a lone process.
 //!
 //! Calls follow each other with nothing between them, and a case's time is that of its slowest rank.
-#![allow(unsafe_code)]
 
 mod cases;
+mod events;
 #[cfg(feature = "mpi")]
-mod peer;
+mod mpi;
+mod nccl;
+mod ours;
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use selvedge::{Endpoint, Memory, Op, RawBuffer, World};
+use parking_lot::Mutex;
+use selvedge::{Endpoint, Memory};
 
-use self::cases::{Case, Kind, value};
-use super::Options;
+use self::cases::{Case, Element, Kind};
+use self::events::Events;
 use super::job::Job;
-use super::measure::{Method, measure_together};
+use super::measure::{CHECKED_CALLS, Method, measure_together};
+use super::peers::Kernels;
+use super::peers::nccl::Nccl;
 use super::report::{OURS, Report, Row};
+use super::seat::{self, Seat};
+use super::{Options, Placement};
 use crate::array::Array;
-
-const MOST_STREAMS: usize = 8;
 
 /// One rank's part in a case. Every method uses the same arrays.
 struct Rank<'a> {
     case: &'a Case,
+    seat: &'a Seat<'a>,
     /// One for each stream.
     endpoints: &'a [Endpoint],
-    send: Array<f32>,
-    receive: Array<f32>,
+    /// The send and the receive buffer, in words of 4 bytes, and the length of a set of each.
+    arrays: [Array<u32>; 2],
+    lengths: [usize; 2],
+    sets: usize,
     blocks: Vec<Range<usize>>,
 }
 
-pub fn run(options: &Options, json: bool) -> Result<()> {
+/// `ranks` is the number that a lone process plays.
+pub fn run(options: &Options, placement: &Placement, ranks: Option<u16>, json: bool) -> Result<()> {
     let job = Job::start()?;
     let (options, world) = (&job.agree_on(options)?, &job.world);
-    let mut report = Report::new(options, json, world.process() == 0, &job.describe());
-    let all_have_gpus = !world.host_endpoint()?.allgather_value(world.device().is_ok())?.contains(&false);
-    for memory in [Memory::Host].into_iter().chain(all_have_gpus.then_some(Memory::Device)) {
-        let cases = cases::all(options, memory);
-        if cases.is_empty() {
-            continue;
+    ensure!(ranks.is_none() || world.processes() == 1, "--ranks is for a lone process: in a job each has one rank");
+    let own = if world.processes() == 1 { ranks.unwrap_or(2).into() } else { 1 };
+    let report = Mutex::new(Report::new(options, json, world.process() == 0, &job.describe()));
+    for memory in [Memory::Host, Memory::Device] {
+        let cases = cases::all(options, memory, own * world.processes());
+        if !cases.is_empty()
+            && let Some(endpoints) = job.endpoints(memory, own, placement, &report)?
+        {
+            seat::on_threads(endpoints, &|endpoint| play(&Seat::of(endpoint, world, options, &report), &cases))?;
         }
-        let play = |endpoints: Vec<Endpoint>, add: &mut dyn FnMut(Row)| {
-            // New processes can share a core until the system spreads them, so the first timing is not counted.
-            Rank::new(&cases[0], &endpoints)?.time(world, options)?;
-            cases.iter().try_for_each(|case| Rank::new(case, &endpoints)?.time(world, options).map(&mut *add))
-        };
-        let [own, other] = ranks(world, memory)?;
-        std::thread::scope(|scope| {
-            let other = (!other.is_empty()).then(|| scope.spawn(|| play(other, &mut drop)));
-            play(own, &mut |row| report.add(row))?;
-            other.map_or(Ok(()), |other| other.join().expect("a rank panicked"))
-        })?;
     }
-    report.finish("Collectives: how many times faster Selvedge is")
+    report.into_inner().finish("Collectives: how many times faster Selvedge is")
 }
 
-/// The endpoints of this process's rank, and of the second one if it is alone.
-fn ranks(world: &World, memory: Memory) -> Result<[Vec<Endpoint>; 2]> {
-    let (count, mut ranks) = (if world.processes() == 1 { 2 } else { 1 }, [Vec::new(), Vec::new()]);
-    for _ in 0..if memory == Memory::Host { 1 } else { MOST_STREAMS } {
-        let endpoints = match memory {
-            Memory::Host => world.host_endpoints(count)?,
-            Memory::Device => {
-                let context = world.device()?;
-                world.endpoints(&(0..count).map(|_| context.new_stream()).collect::<Result<Vec<_>, _>>()?)?
-            }
-        };
-        ranks.iter_mut().zip(endpoints).for_each(|(rank, endpoint)| rank.push(endpoint));
+fn play(seat: &Seat, cases: &[Case]) -> Result<()> {
+    let first = &seat.endpoints[0];
+    let mut endpoints = vec![seat.stream().map_or(Ok(first.on_host()), |stream| first.on_stream(stream))?];
+    while let Some(stream) = seat.stream().filter(|_| cases.iter().any(|case| case.streams > endpoints.len())) {
+        endpoints.push(first.duplicate()?.on_stream(&stream.context().new_stream()?)?);
     }
-    Ok(ranks)
+    let (kernels, nccl) = (seat.stream().map(Kernels::load).transpose()?, Nccl::new(seat)?);
+    // New processes can share a core until the system spreads them, so the first timing is not counted.
+    for (number, case) in cases[..1].iter().chain(cases).enumerate() {
+        let rank = Rank::new(case, seat, &endpoints[..case.streams])?;
+        let row = rank.time(kernels.as_ref(), nccl.as_ref())?;
+        if number > 0 {
+            seat.add(row, rank.sets)?;
+        }
+    }
+    Ok(())
 }
 
 impl<'a> Rank<'a> {
-    fn new(case: &'a Case, endpoints: &'a [Endpoint]) -> Result<Self> {
-        let (rank, size) = (endpoints[0].rank(), endpoints[0].size());
-        let array = |len| Array::new(endpoints[0].stream(), &Vec::from_iter((0..len).map(|index| value(rank, index))));
-        let [send, receive] = case.lengths(size).map(array);
+    fn new(case: &'a Case, seat: &'a Seat<'a>, endpoints: &'a [Endpoint]) -> Result<Self> {
+        let size = seat.threads.size();
+        let lengths = case.lengths(size);
+        let sets = seat.sets((lengths[0] + lengths[1]) * size_of::<u32>())?;
+        let [send, receive] = lengths.map(|len| Array::exportable(seat.stream(), len, sets));
         let blocks = (0..size).map(|rank| rank * case.count..(rank + 1) * case.count).collect();
-        Ok(Rank { case, endpoints: &endpoints[..case.streams], send: send?, receive: receive?, blocks })
+        Ok(Rank { case, seat, endpoints, arrays: [send?, receive?], lengths, sets, blocks })
     }
 
-    /// A method that gives `once` each call's root, and in the end waits for the streams.
-    fn method<'m>(&'m self, name: &'static str, mut once: impl FnMut(usize) -> Result<()> + 'm) -> Method<'m> {
-        let roots = (0..if self.case.rotates { self.blocks.len() } else { 1 }).cycle();
-        Method::repeating(name, move |times| {
-            roots.clone().take(times as usize).try_for_each(&mut once)?;
-            Ok(self.endpoints.iter().filter_map(Endpoint::stream).try_for_each(|stream| stream.synchronize())?)
-        })
-    }
-
+    /// Of a set's send and receive buffers.
     #[inline]
-    fn ours(&self, root: usize) -> selvedge::Result<()> {
-        let (endpoint, send, receive) = (&self.endpoints[0], &self.send.buffer(), &mut self.receive.buffer());
-        match self.case.kind {
-            Kind::Barrier => endpoint.barrier(),
-            Kind::Broadcast => endpoint.broadcast(receive, root),
-            Kind::Reduce => endpoint.reduce(send, receive, Op::Sum, root),
-            Kind::Allreduce if self.case.streams > 1 => self.on_several_streams(),
-            Kind::Allreduce => endpoint.allreduce(send, receive, Op::Sum),
-            Kind::ReduceScatter => endpoint.reduce_scatter_block(send, receive, Op::Sum),
-            Kind::Scan => endpoint.scan(send, receive, Op::Sum),
-            Kind::Gather => endpoint.gather(send, receive, root),
-            Kind::Scatter => endpoint.scatter(send, receive, root),
-            Kind::Allgather => endpoint.allgather(send, receive),
-            Kind::Alltoall => endpoint.alltoall(send, receive),
-            Kind::Alltoallv => endpoint.alltoallv(send, receive, &self.blocks, &self.blocks),
-        }
+    fn addresses(&self, set: usize) -> [u64; 2] {
+        self.arrays.each_ref().map(|array| array.address() + array.offset(set))
     }
 
-    fn on_several_streams(&self) -> selvedge::Result<()> {
-        let len = self.case.count / self.case.streams;
-        let start = |(part, endpoint): (usize, &Endpoint)| {
-            let offset = (part * len * size_of::<f32>()) as u64;
-            // SAFETY: each stream has its own part of the arrays, and is waited for before they are read.
-            let [send, receive] = [&self.send, &self.receive]
-                .map(|array| unsafe { RawBuffer::<f32>::new(array.address() + offset, len, Memory::Device) });
-            endpoint.start_allreduce(send, receive, Op::Sum)
-        };
-        Vec::from_iter(self.endpoints.iter().enumerate().map(start))
-            .into_iter()
-            .try_for_each(|sum| sum?.finish().map(drop))
+    fn roots(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..if self.case.rotates { self.blocks.len() } else { 1 }).cycle()
     }
 
-    fn time(&self, world: &World, options: &Options) -> Result<Row> {
-        let (case, endpoint) = (self.case, &self.endpoints[0]);
-        let methods = [self.method(OURS, |root| Ok(self.ours(root)?))].into_iter();
-        #[cfg(feature = "mpi")]
-        let methods = methods.chain(peer::method(self, world));
-        let (mut methods, rank, size) = (Vec::from_iter(methods), endpoint.rank(), endpoint.size());
-        let indices = 0..case.lengths(size)[1];
-        let expected = Vec::from_iter(indices.clone().map(|index| case.expected(rank, size, index)));
-        for method in &mut methods {
-            self.receive.write(&Vec::from_iter(indices.clone().map(|index| value(rank, index))))?;
-            method.run(1)?;
-            let wrong = endpoint.allgather_value(self.receive.first_difference(&expected)?)?;
-            ensure!(
-                wrong.iter().all(Option::is_none),
-                "{} left an element of {} wrong: {wrong:?}",
-                method.name,
-                case.name
-            );
+    /// A method that gives `once` each call's set and root.
+    fn method<'m>(
+        &self,
+        name: &'static str,
+        mut once: impl FnMut(usize, usize) -> Result<()> + 'm,
+    ) -> Result<Method<'m>> {
+        let (streams, mut roots) =
+            (Vec::from_iter(self.endpoints.iter().filter_map(Endpoint::stream).cloned()), self.roots());
+        Method::rotating(name, &streams, self.sets, move |set| once(set, roots.next().unwrap_or(0)))
+    }
+
+    fn time(&self, kernels: Option<&Kernels>, nccl: Option<&Nccl>) -> Result<Row> {
+        let case = self.case;
+        let events = kernels.map(|kernels| Events::new(self, kernels)).transpose()?.flatten();
+        let mut peers = Vec::from_iter(nccl.map(|nccl| nccl::method(self, nccl)).transpose()?);
+        peers.extend(events.as_ref().map(Events::methods).transpose()?.into_iter().flatten());
+        match case.element {
+            #[cfg(feature = "mpi")]
+            Element::F32 => peers.extend(mpi::method(self)?),
+            #[cfg(not(feature = "mpi"))]
+            Element::F32 => {}
+            // MPI has no standard type for halves.
+            _ => peers.push(ours::method(self, "f32", Element::F32)?),
         }
-        let row =
-            Row::new(&case.name, endpoint.memory(), case.group, measure_together(options, &mut methods, endpoint)?);
-        Ok(row.with("bytes", case.count * size_of::<f32>()).with("ranks", size).with("processes", world.processes()))
+        let mut methods = vec![ours::method(self, OURS, case.element)?];
+        // The values of the last check stay. Pairs of halves are ordinary floats too, but the reverse is not so.
+        self.check(&mut peers, Element::F32)?;
+        self.check(&mut methods, case.element)?;
+        methods.extend(peers);
+        let times = measure_together(self.seat.options, &mut methods, &self.seat.threads)?;
+        let row = Row::new(&case.name, self.endpoints[0].memory(), case.group, times);
+        Ok(row.with("bytes", case.bytes()).with("streams", case.streams))
+    }
+
+    /// Runs new methods back to back on their first sets and roots, each set with values of its own.
+    fn check(&self, methods: &mut [Method], element: Element) -> Result<()> {
+        let (case, threads) = (self.case, &self.seat.threads);
+        let (rank, size) = (threads.rank(), threads.size());
+        let calls = (0..self.sets).rev().take(CHECKED_CALLS).zip(self.roots()).map(|(set, root)| {
+            let value = element.values(size, set);
+            let before = self.lengths.map(|len| element.words(len, |index| value(rank, index)));
+            (set, before, element.words(self.lengths[1], |index| case.expected(&value, [rank, root, size], index)))
+        });
+        let calls = Vec::from_iter(calls);
+        for method in methods {
+            for (set, before, _) in &calls {
+                self.arrays.iter().zip(before).try_for_each(|(array, words)| array.set(*set).write(words))?;
+            }
+            let results = calls.iter().map(|(set, _, expected)| (self.arrays[1].set(*set), &expected[..]));
+            method.check(&case.name, threads, results.collect())?;
+        }
+        Ok(())
     }
 }

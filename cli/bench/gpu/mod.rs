@@ -1,6 +1,7 @@
 //! The driver calls that hand-written peers make. They are raw, so that a peer pays for nothing else.
 //!
 //! All of it expects the context to be current, as it is once a stream or an array has been made on the thread.
+#![allow(unsafe_code)]
 
 mod event;
 mod graph;
@@ -10,7 +11,8 @@ mod pinned;
 use std::sync::Arc;
 
 use anyhow::Result;
-use selvedge::cudarc::driver::CudaStream;
+use selvedge::cudarc::driver::sys::{self, CUresult};
+use selvedge::cudarc::driver::{CudaContext, CudaStream};
 
 pub use event::{Event, Stopwatch};
 pub use graph::Graph;
@@ -35,6 +37,14 @@ pub fn sets(stream: Option<&Stream>, options: &Options, touched: usize, allocate
             BEYOND_L2.div_ceil(touched).min(stream.context().total_mem()? / 4 / allocated).clamp(2, MOST_SETS)
         }
     })
+}
+
+/// Lets one GPU use another's memory, and tells whether it can. The first is then current.
+pub fn enable_peer_access(from: &CudaContext, to: &Arc<CudaContext>) -> Result<bool> {
+    from.bind_to_thread()?;
+    // SAFETY: both contexts are alive.
+    let result = unsafe { sys::cuCtxEnablePeerAccess(to.cu_ctx(), 0) };
+    Ok(matches!(result, CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED))
 }
 
 /// The value of `SELVEDGE_SIGNALS`.

@@ -17,11 +17,12 @@ use parking_lot::Mutex;
 use selvedge::{Endpoint, Memory};
 
 use self::cases::{Case, Loop};
-use self::team::{Seat, Team};
+use self::team::Team;
 use super::job::Job;
 use super::measure::{Method, measure_together};
 use super::report::{OURS, Report, Row};
-use super::{Options, gpu, pair};
+use super::seat::{self, Seat};
+use super::{Options, Placement};
 
 const RANKS: [usize; 3] = [2, 8, 27];
 
@@ -46,16 +47,7 @@ fn run_cases(options: &Options, json: bool, list: fn(&Options, Memory) -> Vec<Ca
         if cases.is_empty() || ![1, ranks].contains(&processes) {
             continue;
         }
-        let endpoints = match memory {
-            Memory::Host => world.host_endpoints(ranks / processes)?,
-            Memory::Device => match job.streams(ranks / processes)? {
-                Ok(streams) => world.endpoints(&streams)?,
-                Err(reason) => {
-                    report.lock().note(&format!("device cases are skipped: {reason}"));
-                    break;
-                }
-            },
-        };
+        let Some(endpoints) = job.endpoints(memory, ranks / processes, &Placement::ONE_GPU, &report)? else { break };
         let play = |threads: Endpoint, endpoints: &[Endpoint]| {
             let seat = Seat { world, options, report: &report, threads, endpoints };
             cases.iter().try_for_each(|case| {
@@ -64,7 +56,7 @@ fn run_cases(options: &Options, json: bool, list: fn(&Options, Memory) -> Vec<Ca
         };
         // A one-call exchange needs a thread for each rank. Many streams, or one graph, are better served by one in all.
         if memory == Memory::Host || (ranks == 2 && cases[0].within == Loop::BackToBack) {
-            pair::run(endpoints, &|endpoint| play(endpoint.on_host(), slice::from_ref(endpoint)))?;
+            seat::on_two_cpus(endpoints, &|endpoint| play(endpoint.on_host(), slice::from_ref(endpoint)))?;
         } else {
             play(world.host_endpoint()?, &endpoints)?;
         }
@@ -106,12 +98,5 @@ fn time<T: Pod>(seat: &Seat, case: &Case) -> Result<()> {
     routes.dedup();
     let mut row = Row::new(&case.name, me.memory(), case.group, times).with("route", routes.join(","));
     row = row.with("kernel", explanation.kernel.to_string()).with("neighbors", sends.len()).with("cells", case.owned());
-    row = row.with("ranks", case.ranks()).with("processes", seat.world.processes());
-    if me.memory() == Memory::Device {
-        row = row.with("gpus", seat.gpus()?).with("signals", gpu::signals()).with("sets", team.sets);
-    }
-    if me.rank() == 0 {
-        seat.report.lock().add(row);
-    }
-    Ok(())
+    seat.add(row, team.sets)
 }

@@ -33,7 +33,7 @@ pub fn methods<'a, T: Pod>(team: &'a Team<T>, ours: Contender<'a>) -> Result<Vec
     let mut entries = vec![(ours, replays.then_some(if gpu::signals() == "stamps" { SEPARATE } else { SPANNING }))];
     entries.extend(peers.into_iter().map(|peer| (peer, None)));
     // Events can be a graph's edges only within a process.
-    if replays && team.world.processes() == 1 {
+    if replays && team.seat.world.processes() == 1 {
         entries.extend(peers::events(team)?.map(|peer| (Contender { name: "events-graph", ..peer }, Some(SPANNING))));
     }
     entries.into_iter().map(|(contender, capture)| on_device(team, stencil.clone(), contender, capture)).collect()
@@ -80,7 +80,7 @@ fn on_host<'a, T: Pod>(
     Contender { name, mut round }: Contender<'a>,
 ) -> Method<'a> {
     let is_split = team.case.form == Form::SplitPhase;
-    let line_up = || team.threads.barrier().map(|()| Instant::now());
+    let line_up = || team.seat.threads.barrier().map(|()| Instant::now());
     Method::timing(name, move |times| {
         let mut counted = Duration::ZERO;
         for set in (0..times).flat_map(|_| 0..STEPS) {

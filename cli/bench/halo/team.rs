@@ -1,47 +1,19 @@
 //! The ranks that one thread drives, and their arrays.
 
-use std::collections::HashSet;
-
 use anyhow::Result;
 use bytemuck::Pod;
-use parking_lot::Mutex;
-use selvedge::{Endpoint, World};
+use selvedge::Endpoint;
 
 use super::cases::{Case, Loop};
 use super::floor;
 use crate::array::Array;
-use crate::bench::Options;
 use crate::bench::gpu::{self, Stream};
-use crate::bench::report::Report;
-
-/// One thread's place in the job.
-pub struct Seat<'a, 'r> {
-    pub world: &'a World,
-    pub options: &'a Options,
-    pub report: &'a Mutex<Report<'r>>,
-    /// A host endpoint with a rank for each thread of the job.
-    pub threads: Endpoint,
-    pub endpoints: &'a [Endpoint],
-}
-
-impl Seat<'_, '_> {
-    pub fn note(&self, text: &str) {
-        self.report.lock().note_once(text);
-    }
-
-    /// The number of different GPUs in the job. Collective.
-    pub fn gpus(&self) -> Result<usize> {
-        let uuid = self.world.device()?.uuid()?.bytes;
-        Ok(HashSet::<_>::from_iter(self.threads.allgather_value(uuid)?).len())
-    }
-}
+use crate::bench::seat::Seat;
 
 /// One thread's part in a case.
 pub struct Team<'a, T> {
     pub case: &'a Case,
-    pub world: &'a World,
-    pub threads: &'a Endpoint,
-    pub note: Box<dyn Fn(&str) + 'a>,
+    pub seat: &'a Seat<'a>,
     pub ranks: Vec<Rank<'a, T>>,
     /// Of each rank, or none on the host.
     pub streams: Vec<Stream>,
@@ -88,15 +60,7 @@ impl<'a, T: Pod> Team<'a, T> {
             Ok(Rank { endpoint, fields })
         };
         let ranks = seat.endpoints.iter().map(rank).collect::<Result<_>>()?;
-        Ok(Team {
-            case,
-            world: seat.world,
-            threads: &seat.threads,
-            note: Box::new(|text| seat.note(text)),
-            ranks,
-            streams,
-            sets,
-        })
+        Ok(Team { case, seat, ranks, streams, sets })
     }
 
     /// The bytes from the first set of any array to this one.

@@ -4,6 +4,7 @@ use anyhow::Result;
 use selvedge::Layout;
 
 use crate::bench::Options;
+use crate::bench::peers::Runs;
 
 /// How many messages a rate case has in flight, and how many bytes at most.
 const WINDOW: usize = 64;
@@ -37,6 +38,31 @@ impl Case {
     /// The words that one message spans.
     pub fn extent(&self) -> usize {
         if self.run.is_some() { 2 * self.words } else { self.words }
+    }
+
+    /// How many messages go one way in a call.
+    pub fn messages(&self) -> usize {
+        self.window.unwrap_or(1)
+    }
+
+    pub fn run_words(&self) -> usize {
+        self.run.unwrap_or(self.words)
+    }
+
+    /// One of the messages that lie at an address as the program has them.
+    #[inline]
+    pub fn laid_out(&self, first: u64, message: usize) -> Runs {
+        Runs { address: first + (8 * message * self.extent()) as u64, gap: self.run.unwrap_or(0) }
+    }
+
+    /// One of the messages that lie at an address without gaps.
+    pub fn packed(&self, first: u64, message: usize) -> Runs {
+        Runs { address: first + (8 * message * self.words) as u64, gap: 0 }
+    }
+
+    /// The room to pack a call's messages, if they are strided.
+    pub fn packed_bytes(&self) -> usize {
+        self.run.map_or(0, |_| 8 * self.messages() * self.words)
     }
 
     pub fn is_sent(&self, word: usize) -> bool {

@@ -23,7 +23,7 @@ const PTX: &str = include_str!("kernels.ptx");
 /// What the cases share.
 struct Bench<'a> {
     options: &'a Options,
-    report: Report<'a>,
+    report: Report,
     /// The one that is timed, and one for each peer that it can wait for.
     streams: &'a [Stream],
     module: Module,

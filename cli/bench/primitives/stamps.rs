@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, ensure};
 use selvedge::cuda;
-use selvedge::cudarc::driver::sys::{self, CUresult};
+use selvedge::cudarc::driver::sys;
 
 use super::{Bench, PTX};
 use crate::array::Array;
-use crate::bench::gpu::{Kernel, Module, Pinned, Stopwatch, Stream, pointer};
+use crate::bench::gpu::{self, Kernel, Module, Pinned, Stopwatch, Stream, pointer};
 use crate::bench::measure::{Method, spin_until};
 use crate::bench::report::OURS;
 
@@ -96,12 +96,6 @@ fn add(
 fn peer_stream(stream: &Stream) -> Result<Option<Stream>> {
     let (near, count) = (stream.context(), cuda::device_count()?);
     let far = cuda::device((near.ordinal() + 1) % count)?;
-    let mut reaches = count > 1;
-    for (from, to) in [(&far, near), (near, &far)] {
-        from.bind_to_thread()?;
-        // SAFETY: both contexts are alive.
-        let result = reaches.then(|| unsafe { sys::cuCtxEnablePeerAccess(to.cu_ctx(), 0) });
-        reaches = matches!(result, Some(CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED));
-    }
+    let reaches = count > 1 && gpu::enable_peer_access(&far, near)? && gpu::enable_peer_access(near, &far)?;
     Ok(reaches.then(|| far.new_stream()).transpose()?)
 }

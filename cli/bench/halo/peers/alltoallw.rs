@@ -18,7 +18,7 @@ struct Graph {
 
 /// Each rank must be a process.
 pub fn contender<'a, T: Pod>(team: &Team<T>) -> Contender<'a> {
-    let (regions, shape) = (team.case.regions(team.world.process()), team.case.shape());
+    let (regions, shape) = (team.case.regions(team.seat.world.process()), team.case.shape());
     let (sources, targets): (Vec<_>, Vec<_>) =
         regions.iter().map(|region| (region.from as i32, region.to as i32)).unzip();
     let (degree, mut communicator) = (regions.len() as i32, MaybeUninit::uninit());

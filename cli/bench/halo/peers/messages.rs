@@ -33,7 +33,7 @@ impl<T: Pod> Messages<T> {
                 let (at, bytes) =
                     ((buffer.address() + offset) as *mut c_void, message.iter().map(|piece| piece.bytes as i32).sum());
                 // Two threads are one process to MPI, so tags also tell the senders apart.
-                let process = (peer % team.world.processes()) as i32;
+                let process = (peer % team.seat.world.processes()) as i32;
                 let tag = (2 * region + if sends { me } else { peer } % 2) as i32;
                 // SAFETY: the buffers outlive the requests, and each call writes one.
                 requests.push(unsafe {

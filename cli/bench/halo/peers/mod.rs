@@ -10,7 +10,6 @@ mod messages;
 mod moves;
 #[cfg(feature = "mpi")]
 mod over_mpi;
-mod shared;
 mod window;
 
 use anyhow::Result;

@@ -15,16 +15,12 @@ use crate::bench::halo::team::{Contender, Team};
 const ONE_A_PEER: fn(&Piece, &Piece) -> bool = |a, b| a.peer == b.peer;
 
 pub fn contenders<'a, T: Pod>(team: &'a Team<T>) -> Result<Vec<Contender<'a>>> {
-    let (is_alone, is_back_to_back) = (team.world.processes() == 1, team.case.within == Loop::BackToBack);
+    let (is_alone, is_back_to_back) = (team.seat.world.processes() == 1, team.case.within == Loop::BackToBack);
     let mut peers = Vec::new();
     if team.streams.is_empty() {
         peers.extend((is_back_to_back && !is_alone).then(|| alltoallw::contender(team)));
         peers.push(merged(team)?);
-    } else if is_alone {
-        (team.note)("the device peers that use MPI are skipped: within one process it stages through the host");
-    } else if !team.world.mpi_is_cuda_aware() {
-        (team.note)("the device peers that use MPI are skipped: it is not CUDA-aware");
-    } else {
+    } else if team.seat.has_device_mpi() {
         if is_back_to_back {
             peers.extend([alltoallw::contender(team), per_region(team)?]);
         }

@@ -8,12 +8,12 @@ use bytemuck::Pod;
 
 use super::loops;
 use super::moves::{Moves, Piece};
-use super::shared::Shared;
 use crate::bench::halo::team::{Contender, Team};
+use crate::bench::peers::Shared;
 
 pub fn contender<'a, T: Pod>(team: &Team<'a, T>) -> Result<Option<Contender<'a>>> {
     let (case, rank, slot) = (team.case, &team.ranks[0], Piece::total(team.case).next_multiple_of(128));
-    let Some(shared) = Shared::new(team, 2 * slot)? else { return Ok(None) };
+    let Some(shared) = Shared::new(team.seat, 2 * slot)? else { return Ok(None) };
     let (me, mut round) = (rank.endpoint.rank(), 0);
     let (moves, lists) =
         Moves::new(case, rank, |piece| shared.bytes(piece.peer) + piece.offset_at_peer(case), shared.bytes(me))?;

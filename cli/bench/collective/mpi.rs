@@ -3,7 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use selvedge::World;
+use anyhow::Result;
 use selvedge::mpi::datatype::Equivalence;
 use selvedge::mpi::ffi;
 use selvedge::mpi::raw::AsRaw;
@@ -13,14 +13,15 @@ use crate::bench::measure::Method;
 
 /// There is none unless MPI has the same ranks and can reach the memory. It knows no streams, so it reduces the whole
 /// buffer in one call, which is its fastest way.
-pub fn method<'a>(rank: &'a Rank, world: &World) -> Option<Method<'a>> {
-    if world.processes() == 1 || (rank.endpoints[0].stream().is_some() && !world.mpi_is_cuda_aware()) {
-        return None;
+pub fn method<'a>(rank: &'a Rank) -> Result<Option<Method<'a>>> {
+    let seat = rank.seat;
+    if !seat.stream().map_or(seat.world.processes() > 1, |_| seat.has_device_mpi()) {
+        return Ok(None);
     }
-    let (send, receive) = (rank.send.address() as *const c_void, rank.receive.address() as *mut c_void);
     let (kind, n, ty) = (rank.case.kind, rank.case.count as c_int, f32::equivalent_datatype().as_raw());
     let (counts, starts): (Vec<_>, Vec<_>) = rank.blocks.iter().map(|block| (n, block.start as c_int)).unzip();
-    Some(rank.method("mpi", move |root| {
+    let method = rank.method("mpi", move |set, root| {
+        let [send, receive] = rank.addresses(set).map(|address| address as *mut c_void);
         let (root, counts, starts) = (root as c_int, counts.as_ptr(), starts.as_ptr());
         // SAFETY: MPI is running, and the arrays are as long as the call needs.
         unsafe {
@@ -40,5 +41,6 @@ pub fn method<'a>(rank: &'a Rank, world: &World) -> Option<Method<'a>> {
             };
         }
         Ok(())
-    }))
+    });
+    method.map(Some)
 }

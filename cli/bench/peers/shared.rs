@@ -4,14 +4,13 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
-use bytemuck::Pod;
 use selvedge::Endpoint;
 #[cfg(feature = "mpi")]
 use selvedge::mpi::ffi;
 
 use crate::array::Array;
-use crate::bench::halo::team::Team;
 use crate::bench::measure::spin_until;
+use crate::bench::seat::Seat;
 
 /// Processors fetch cache lines in pairs.
 const LINES: usize = 128;
@@ -20,7 +19,7 @@ pub struct Shared<'a> {
     threads: &'a Endpoint,
     /// Of each rank's flag.
     addresses: Vec<u64>,
-    /// The team's parts, if one process has all the ranks.
+    /// The thread's parts, if one process has all the ranks.
     parts: Vec<Array<u8>>,
     #[cfg(feature = "mpi")]
     window: Option<ffi::MPI_Win>,
@@ -28,14 +27,14 @@ pub struct Shared<'a> {
 
 impl<'a> Shared<'a> {
     /// Collective, as is the drop. There is none if the ranks are on several nodes.
-    pub fn new<T: Pod>(team: &Team<'a, T>, bytes: usize) -> Result<Option<Self>> {
-        let (threads, processes, bytes) = (team.threads, team.world.processes(), bytes + 2 * LINES);
-        if team.world.node().len() < processes {
-            (team.note)("the peers that share memory are skipped: the ranks are on several nodes");
+    pub fn new(seat: &'a Seat, bytes: usize) -> Result<Option<Self>> {
+        let (threads, processes, bytes) = (&seat.threads, seat.world.processes(), bytes + 2 * LINES);
+        if seat.world.node().len() < processes {
+            seat.note("the peers that share memory are skipped: the ranks are on several nodes");
             return Ok(None);
         }
-        let parts = team
-            .ranks
+        let parts = seat
+            .endpoints
             .iter()
             .filter(|_| processes == 1)
             .map(|_| Array::zeros(None, bytes, 1))

@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use selvedge::World;
+use anyhow::Result;
 use selvedge::mpi::datatype::{Equivalence, UserDatatype};
 use selvedge::mpi::ffi::{self, MPI_Comm, RSMPI_REQUEST_NULL, RSMPI_STATUS_IGNORE, RSMPI_STATUSES_IGNORE};
 use selvedge::mpi::raw::AsRaw;
@@ -25,18 +25,21 @@ impl Channels {
     }
 }
 
-pub fn method<'a>(rank: &'a Rank, world: &World, channels: &Channels) -> Method<'a> {
-    let (case, me) = (rank.case, rank.endpoint.rank());
+pub fn method<'a>(rank: &'a Rank, channels: &Channels) -> Result<Option<Method<'a>>> {
+    let (case, me, world) = (rank.case, rank.endpoint.rank(), rank.seat.world);
+    if rank.endpoint.stream().is_some() && !rank.seat.has_device_mpi() {
+        return Ok(None);
+    }
     let (inward, outward): (MPI_Comm, MPI_Comm) = (channels.0[me].as_raw(), channels.0[1 - me].as_raw());
     let (other, word) = ((world.processes() - 1 - world.process()) as c_int, f64::equivalent_datatype());
     let vector = |run: usize| UserDatatype::vector((case.words / run) as c_int, run as c_int, 2 * run as c_int, &word);
     let strided = case.run.map(vector);
     let (count, datatype) =
         strided.as_ref().map_or((case.words as c_int, word.as_raw()), |vector| (1, vector.as_raw()));
-    let at = move |side, message| rank.address(side, message) as *mut c_void;
     // SAFETY: MPI is running.
     let mut requests = vec![unsafe { RSMPI_REQUEST_NULL }; case.window.unwrap_or(0)];
-    rank.method("mpi", move || {
+    let method = rank.method("mpi", move |set| {
+        let at = |side, message| rank.address(side, set, message) as *mut c_void;
         let _kept = &strided;
         // SAFETY: each address has room for a message, and every request ends here.
         unsafe {
@@ -60,5 +63,6 @@ pub fn method<'a>(rank: &'a Rank, world: &World, channels: &Channels) -> Method<
             };
         }
         Ok(())
-    })
+    });
+    method.map(Some)
 }
