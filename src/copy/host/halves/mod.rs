@@ -4,11 +4,9 @@
 //! never changes the result. Minima and maxima compare the bits as integers.
 #![allow(unsafe_code)]
 
+mod binary16;
 #[cfg(test)]
 mod tests;
-
-#[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::*;
 
 use super::arithmetic::{Apply, each};
 #[cfg(target_arch = "x86_64")]
@@ -25,7 +23,8 @@ const AVX512_TURN: usize = 256;
 /// The instructions that a loop is built for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Build {
-    Portable,
+    /// What every processor of the architecture has.
+    Baseline,
     /// With F16C.
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -41,16 +40,16 @@ impl Build {
         if has_wide_vectors() && is_x86_feature_detected!("f16c") {
             return if has_widest_vectors() { Build::Avx512 } else { Build::Avx2 };
         }
-        Build::Portable
+        Build::Baseline
     }
 }
 
-/// Builds a loop for each instruction set, and picks one. The loops for x86-64 may differ from the portable one.
+/// Builds a loop for each instruction set, and picks one. The loops for x86-64 may differ from the baseline.
 macro_rules! built {
     ($build:expr, $all:expr) => {
         built!($build, $all, $all, $all)
     };
-    ($build:expr, $portable:expr, $avx2:expr, $avx512:expr) => {{
+    ($build:expr, $baseline:expr, $avx2:expr, $avx512:expr) => {{
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx2,f16c")]
         #[inline(never)]
@@ -69,7 +68,7 @@ macro_rules! built {
             }
         }
         match $build {
-            Build::Portable => $portable as Apply,
+            Build::Baseline => $baseline as Apply,
             #[cfg(target_arch = "x86_64")]
             Build::Avx2 => avx2 as Apply,
             #[cfg(target_arch = "x86_64")]
@@ -81,8 +80,12 @@ macro_rules! built {
 /// For `f16` or `bf16`. The CPU must run the build.
 pub(super) fn select(op: Op, scalar: Scalar, build: Build) -> Apply {
     match (op, scalar) {
-        (Op::Sum, Scalar::F16) => built!(build, f16_portable::<false>, f16_avx2::<false>, f16_avx512::<false>),
-        (Op::Product, Scalar::F16) => built!(build, f16_portable::<true>, f16_avx2::<true>, f16_avx512::<true>),
+        (Op::Sum, Scalar::F16) => {
+            built!(build, binary16::baseline::<false>, binary16::avx2::<false>, binary16::avx512::<false>)
+        }
+        (Op::Product, Scalar::F16) => {
+            built!(build, binary16::baseline::<true>, binary16::avx2::<true>, binary16::avx512::<true>)
+        }
         (Op::Min, Scalar::F16) => built!(build, extremes::<F16_INFINITY, false>),
         (Op::Max, Scalar::F16) => built!(build, extremes::<F16_INFINITY, true>),
         (Op::Sum, Scalar::Bf16) => built!(build, bf16_pairs::<false>),
@@ -147,60 +150,4 @@ unsafe fn bf16_pairs<const PRODUCT: bool>(to: *mut u8, from: *const u8, bytes: u
     let pair = |a: u32, b: u32| bf16_upper::<PRODUCT>(a & UPPER, b & UPPER) & UPPER | lower(a, b);
     // SAFETY: the promise made for an `Apply`.
     unsafe { each_then(to, from, bytes, pair, |a, b| lower(a.into(), b.into()) as u16) }
-}
-
-/// The difference between the biases of `f32` and `f16`, in the place of an `f32`'s exponent.
-const REBIAS: u32 = (127 - 15) << 23;
-/// The least normal `f16`.
-const LEAST_NORMAL: f32 = 1.0 / 16384.0;
-
-#[inline(always)]
-fn widen(half: u16) -> f32 {
-    let (sign, magnitude) = (u32::from(half & SIGN) << 16, u32::from(half & !SIGN));
-    let normal = (magnitude << 13) + if magnitude >= F16_INFINITY.into() { 2 * REBIAS } else { REBIAS };
-    let subnormal = (f32::from_bits(normal + (1 << 23)) - LEAST_NORMAL).to_bits();
-    f32::from_bits(sign | if magnitude < 0x400 { subnormal } else { normal })
-}
-
-#[inline(always)]
-fn narrow(value: f32) -> u16 {
-    let (sign, magnitude) = (value.to_bits() >> 16 & u32::from(SIGN), value.abs());
-    let bits = magnitude.to_bits();
-    let normal = ((bits + 0xfff + (bits >> 13 & 1)).wrapping_sub(REBIAS) >> 13).min(F16_INFINITY.into());
-    // The last digit of 0.5 is worth the least subnormal, so the addition does the rounding.
-    let subnormal = (magnitude + 0.5).to_bits().wrapping_sub(0.5_f32.to_bits());
-    let quiet = if value.is_nan() { 0x200 } else { 0 };
-    (sign | quiet | if magnitude < LEAST_NORMAL { subnormal } else { normal }) as u16
-}
-
-unsafe fn f16_portable<const PRODUCT: bool>(to: *mut u8, from: *const u8, bytes: usize) {
-    // SAFETY: the promise made for an `Apply`.
-    unsafe { each(to, from, bytes, |a, b| narrow(operate::<PRODUCT>(widen(a), widen(b)))) }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,f16c")]
-#[inline]
-unsafe fn f16_avx2<const PRODUCT: bool>(to: *mut u8, from: *const u8, bytes: usize) {
-    let eight = |a, b| {
-        let (a, b) = (_mm256_cvtph_ps(a), _mm256_cvtph_ps(b));
-        _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(if PRODUCT { _mm256_mul_ps(a, b) } else { _mm256_add_ps(a, b) })
-    };
-    let one =
-        |a: u16, b: u16| _mm_cvtsi128_si32(eight(_mm_cvtsi32_si128(a.into()), _mm_cvtsi32_si128(b.into()))) as u16;
-    // SAFETY: the promise made for an `Apply`.
-    unsafe { each_then(to, from, bytes, eight, one) }
-}
-
-/// For whole vectors only.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512bw")]
-#[inline]
-unsafe fn f16_avx512<const PRODUCT: bool>(to: *mut u8, from: *const u8, bytes: usize) {
-    let sixteen = |a, b| {
-        let (a, b) = (_mm512_cvtph_ps(a), _mm512_cvtph_ps(b));
-        _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(if PRODUCT { _mm512_mul_ps(a, b) } else { _mm512_add_ps(a, b) })
-    };
-    // SAFETY: the promise made for an `Apply`.
-    unsafe { each(to, from, bytes, sixteen) }
 }

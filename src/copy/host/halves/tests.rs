@@ -80,7 +80,7 @@ impl Format {
 
 fn builds() -> impl Iterator<Item = Build> {
     #[cfg(target_arch = "x86_64")]
-    let narrower = [Build::Portable, Build::Avx2];
+    let narrower = [Build::Baseline, Build::Avx2];
     #[cfg(not(target_arch = "x86_64"))]
     let narrower = [];
     narrower.into_iter().take_while(|&build| build != Build::widest()).chain([Build::widest()])
