@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,13 @@ def halo(neighbors: int, peer: str, ratio: float) -> Target:
     return Target(work, "halo", lambda row: row["neighbors"] == neighbors and row["cells"] <= 128**3, peer, ratio)
 
 
+def allreduce(sizes: str, least: int, most: int, ratio: float) -> Target:
+    def covers(row: Row) -> bool:
+        return bool(re.fullmatch(r"allreduce-\d+[KM]?", row["case"]) and least <= row["bytes"] <= most)
+
+    return Target(f"allreduce {sizes}", "collective", covers, "nccl", ratio)
+
+
 TARGETS = [
     *(halo(neighbors, "fused", 2) for neighbors in (1, 7, 26)),
     halo(1, "events", 1),
@@ -35,8 +43,15 @@ TARGETS = [
     Target("pack of 4 MiB or more", "pack", lambda row: row["bytes"] >= 4 << 20, "floor", 0.85),
     Target("pack", "pack", lambda _: True, "kernel", 0.95),
     Target("pack, runs under 128 bytes", "pack", lambda row: row["group"] == "runs under 128 bytes", "memcpy3d", 2),
+    allreduce("up to 64 KiB", 0, 64 << 10, 2),
+    allreduce("of 1 MiB", 1 << 20, 1 << 20, 1.3),
+    allreduce("of 100 MiB", 100 << 20, 100 << 20, 0.7),
 ]
 LINE = "{:<28} {:<9} {:<8} {:>7} {:>9} {:>6} {:>7}  {}"
+
+
+def placement(row: Row) -> tuple[int, int, int]:
+    return row.get("ranks", 1), row["processes"], row.get("gpus", 1)
 
 
 def read(paths: list[Path]) -> list[Row]:
@@ -47,7 +62,7 @@ def read(paths: list[Path]) -> list[Row]:
             # A suite that was cut off may have left half a line.
             with suppress(json.JSONDecodeError):
                 row = {"suite": path.stem.split("-")[1], "processes": 1, "signals": "", **json.loads(line)}
-                rows[row["suite"], row["case"], row["memory"], row["processes"], row["signals"]] = row
+                rows[row["suite"], row["case"], row["memory"], placement(row), row["signals"]] = row
     return [row for row in rows.values() if row["memory"] == "device"]
 
 
@@ -74,6 +89,21 @@ def judge(target: Target, rows: list[Row], remark: str) -> list[str]:
     return lines or [LINE.format(target.work, target.peer, "", wanted, "", 0, "", "NOT MEASURED")]
 
 
+def judge_each_placement(target: Target, rows: list[Row], remark: str) -> list[str]:
+    """Against NCCL where it ran, and elsewhere against the fastest peer that did."""
+    rows, lines = [row for row in rows if row["suite"] == target.suite and target.covers(row) and row["peers"]], []
+    for ranks, processes, gpus in sorted({placement(row) for row in rows}):
+        placed = [row for row in rows if placement(row) == (ranks, processes, gpus)]
+        leads = {
+            peer: geometric_mean(row["peers"][peer] / row["ours_us"] for row in placed if peer in row["peers"])
+            for peer in {peer for row in placed for peer in row["peers"]}
+        }
+        peer = target.peer if target.peer in leads else min(leads, key=leads.__getitem__)
+        where = f"{ranks} ranks, {processes} process{'es' * (processes > 1)}, {gpus} GPU{'s' * (gpus > 1)}"
+        lines += judge(target._replace(peer=peer), placed, f"{remark} ({where}{'; no NCCL' * (peer != target.peer)})")
+    return lines or judge(target, [], remark)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--caveat", help="why the figures cannot be trusted")
@@ -84,7 +114,8 @@ def main() -> None:
     lines = [*caveat, f"{'primitive':<28} {'microseconds':>12}"]
     lines += [f"{row['case']:<28} {row['ours_us']:>12.3f}" for row in rows if row["suite"] == "primitives"]
     lines += ["", LINE.format("work", "against", "signals", "target", "measured", "cases", "lowest", "verdict")]
-    lines += [line for target in TARGETS for line in judge(target, rows, " (void)" if caveat else "")]
+    for target in TARGETS:
+        lines += (judge_each_placement if target.peer == "nccl" else judge)(target, rows, " (void)" if caveat else "")
     print(*lines, *caveat, sep="\n")
 
 
