@@ -11,9 +11,9 @@ use crate::bench::measure::Method;
 pub fn method<'a>(rank: &'a Rank, name: &'static str, element: Element) -> Result<Method<'a>> {
     match element {
         Element::F32 if rank.case.streams > 1 => rank.method(name, |set, _| on_several_streams(rank, set)),
-        Element::F32 => rank.method(name, |set, root| Ok(call(rank, set, root)?)),
-        Element::F16 => rank.method(name, |set, _| Ok(allreduce::<f16>(rank, set)?)),
-        Element::Bf16 => rank.method(name, |set, _| Ok(allreduce::<bf16>(rank, set)?)),
+        Element::F32 => rank.method(name, |set, root| Ok(call::<f32>(rank, set, root)?)),
+        Element::F16 => rank.method(name, |set, root| Ok(call::<f16>(rank, set, root)?)),
+        Element::Bf16 => rank.method(name, |set, root| Ok(call::<bf16>(rank, set, root)?)),
     }
 }
 
@@ -31,14 +31,8 @@ fn buffers<T: Number>(rank: &Rank, set: usize, part: usize, parts: usize) -> [Ra
 }
 
 #[inline]
-fn allreduce<T: Number>(rank: &Rank, set: usize) -> selvedge::Result<()> {
+fn call<T: Number>(rank: &Rank, set: usize, root: usize) -> selvedge::Result<()> {
     let [send, receive] = &mut buffers::<T>(rank, set, 0, 1);
-    rank.endpoints[0].allreduce(&*send, receive, Op::Sum)
-}
-
-#[inline]
-fn call(rank: &Rank, set: usize, root: usize) -> selvedge::Result<()> {
-    let [send, receive] = &mut buffers::<f32>(rank, set, 0, 1);
     let (endpoint, send) = (&rank.endpoints[0], &*send);
     match rank.case.kind {
         Kind::Barrier => endpoint.barrier(),
