@@ -93,12 +93,11 @@ impl Areas {
     /// As for [`load`](Self::load).
     #[inline]
     pub async unsafe fn store(&self, comm: &Comm, key: MatchKey) -> Result<()> {
-        // SAFETY: the caller's promise.
         if self.staged[1] {
-            unsafe { self.copy(comm, self.area(1), self.buffers[1].view(), key) }.await
-        } else {
-            Ok(())
+            // SAFETY: the caller's promise.
+            unsafe { self.copy(comm, self.area(1), self.buffers[1].view(), key) }.await?;
         }
+        Ok(())
     }
 
     async unsafe fn copy(&self, comm: &Comm, from: DataRef<'_>, to: DataRef<'_>, key: MatchKey) -> Result<()> {

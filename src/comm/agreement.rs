@@ -115,7 +115,10 @@ impl<'a> Agreement<'a> {
 
     #[cold]
     fn peer_gone(&self, hop: &Hop) -> Error {
-        Error::peer_gone(format!("rank {} dropped its communicator without taking part in {}", hop.peer, self.name))
+        // A peer that leaves because the world has failed says so first.
+        self.comm.runtime().listen_to_node();
+        let gone = format!("rank {} dropped its communicator without taking part in {}", hop.peer, self.name);
+        self.comm.runtime().check().err().unwrap_or_else(|| Error::peer_gone(gone))
     }
 
     #[inline]
