@@ -54,7 +54,8 @@ struct Clique {
     outgoing: Vec<u64>,
 }
 
-/// One rank's links in several cliques, for the kernels of one stream: plain ones, or captured ones.
+/// One rank's links in several cliques, for the kernels of one stream: plain ones, or captured ones. Their
+/// rounds need the stream's context to be current.
 pub(crate) struct Cliques {
     comm: Comm,
     stream: Arc<Stream>,
@@ -68,13 +69,8 @@ pub(crate) struct Cliques {
 
 const NAME: &str = "a device collective";
 
-/// Polls in the stream's context, and with no harm to any capture.
-async fn until(stream: &Stream, mut is_done: impl FnMut() -> Result<bool> + Send) -> Result<()> {
-    poll_fn(|_| match stream.context().acquire(&mut is_done) {
-        Ok(false) => Poll::Pending,
-        outcome => Poll::Ready(outcome.map(drop)),
-    })
-    .await
+async fn until(mut is_done: impl FnMut() -> Result<bool> + Send) -> Result<()> {
+    poll_fn(|_| is_done().map(|is_done| is_done.then_some(())).transpose().map_or(Poll::Pending, Poll::Ready)).await
 }
 
 impl Clique {
@@ -194,7 +190,7 @@ impl Cliques {
 
     /// Waits until the peers have submitted what a launch will wait for, and the slots that it will fill are free.
     pub async fn admit(&mut self, rounds: &Rounds) -> Result<()> {
-        let (stream, recorded) = (self.stream.clone(), self.recorded);
+        let recorded = self.recorded;
         if let Some(Clique { peers, ends, incoming, .. }) = rounds.waits.and_then(|index| self.cliques[index].as_mut())
         {
             if let Ends::Plain(links) = ends {
@@ -203,7 +199,7 @@ impl Cliques {
                     links.awaiting(None, link);
                     Ok(false)
                 };
-                until(&stream, has_all).await?;
+                until(has_all).await?;
             } else {
                 for &peer in &*peers {
                     self.comm.receive_control::<()>(peer, recorded, NAME).await?;
@@ -211,15 +207,12 @@ impl Cliques {
             }
         }
         match rounds.posts.as_ref().map(|(index, _)| self.clique(*index)) {
-            Some(Clique { ends: Ends::Plain(links), outgoing, .. }) => {
-                until(&stream, || links.poll_slots(outgoing)).await
-            }
+            Some(Clique { ends: Ends::Plain(links), outgoing, .. }) => until(|| links.poll_slots(outgoing)).await,
             _ => Ok(()),
         }
     }
 
-    /// Has `launch` enqueue a kernel of so many blocks, for rounds that have been [admitted](Self::admit). The context
-    /// must be current.
+    /// Has `launch` enqueue a kernel of so many blocks, for rounds that have been [admitted](Self::admit).
     pub fn launch(
         &mut self,
         rounds: &Rounds,
@@ -277,7 +270,7 @@ impl Cliques {
                 Ends::Replayed(_) => Ok(all),
             })
         };
-        until(&self.stream, are_complete).await
+        until(are_complete).await
     }
 }
 

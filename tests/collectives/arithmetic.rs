@@ -6,13 +6,16 @@ use selvedge::cudarc::driver::DeviceRepr;
 use selvedge::{Endpoint, Layout, Number, Op, Operator, World};
 use selvedge_test_support::Case;
 
-use crate::job::{Array, on_threads};
+use crate::job::{Array, Job, on_threads};
 use crate::oracle::OPS;
 use crate::{device_jobs, on_jobs};
 
 pub fn cases() -> Vec<Case> {
-    let in_order = device_jobs(&["local-five"]).into_iter();
-    let mut cases = Vec::from_iter(in_order.map(|job| job.case("every_type", |_, all| on_threads(all, every_type))));
+    let every = |job: &Job| job.case("every_type", |_, all| on_threads(all, every_type));
+    let mut cases = Vec::from_iter(device_jobs(&["local-five", "two-hosts-gpus"]).iter().map(every));
+    // Older GPUs have a build of their own.
+    let older = |job: &Job| every(job).env("CUDA_SIM_CAPABILITY", 70).env("CUDA_SIM_SEED", 3);
+    cases.extend(device_jobs(&["local-single-queue"]).iter().map(older));
     cases.extend(on_jobs("means", &["local-host", "local-gpus", "local-mixed"], means));
     cases.extend(device_jobs(&["two-hosts-gpus"]).iter().map(|job| job.case("means", |_, all| on_threads(all, means))));
     cases.push(Case::new("the_mean_of_integers_is_refused", || {
@@ -30,11 +33,12 @@ fn bytes<T: Number>(values: &[T]) -> Vec<u8> {
 /// `total` takes all ranks' operands in order. Lengths give a tail alone, and whole tiles; the offset spoils alignment.
 fn check<T: Number>(
     endpoint: &Endpoint,
-    operator: Operator<u8>,
+    (operator, is_long): (Operator<u8>, bool),
     draw: impl Fn(&mut fastrand::Rng) -> T,
     total: impl Fn(Vec<T>) -> T,
 ) {
-    for (len, offset) in [(3, 0), (2100 / size_of::<T>(), 0), (40, 1)] {
+    let two_rounds = is_long.then_some((350_000 / size_of::<T>(), 0));
+    for (len, offset) in [(3, 0), (2100 / size_of::<T>(), 0), (40, 1)].into_iter().chain(two_rounds) {
         let operand = |rank: usize, at: usize| draw(&mut fastrand::Rng::with_seed((at * 64 + rank) as u64));
         let own = bytes(&Vec::from_iter((0..len).map(|at| operand(endpoint.rank(), at))));
         let layout = Layout::bytes(own.len() as u64).shifted(offset as i64).unwrap();
@@ -55,7 +59,7 @@ fn every_type(endpoint: &Endpoint) {
         ($($type:ty)*) => {$(
             for op in OPS {
                 let draw = |random: &mut fastrand::Rng| random.u64(..) as $type * <$type>::from(random.u8(..4) > 0);
-                check(endpoint, Operator::untyped(op, <$type>::SCALAR), draw, |all| fold(all, |a, b| match op {
+                check(endpoint, (Operator::untyped(op, <$type>::SCALAR), false), draw, |all| fold(all, |a, b| match op {
                     Op::Sum => a.wrapping_add(b),
                     Op::Product => a.wrapping_mul(b),
                     Op::Min => a.min(b),
@@ -71,20 +75,28 @@ fn every_type(endpoint: &Endpoint) {
         )*};
     }
     integers!(i8 i16 i32 i64 u8 u16 u32 u64);
-    // Rounding shows the order of the operands, and that halves are rounded only once.
+    // Rounding shows the order of the operands, and that halves are rounded only once on each level.
     let real = |random: &mut fastrand::Rng| (random.f64() - 0.5) * 2f64.powi(random.i32(-3..4));
+    let on_first_node = endpoint.allgather_value(endpoint.split_by_node().unwrap().size()).unwrap()[0];
     macro_rules! floats {
         ($($type:ty, $wide:ty, $narrow:expr, $draw:expr, $ops:expr, $extreme:expr;)*) => {$(
-            let (narrow, size): (fn($wide) -> $type, _) = ($narrow, endpoint.size() as u8);
-            let total = |op, all: Vec<$type>| fold(all.into_iter().map(<$wide>::from), |a, b| match op {
+            let (narrow, size): (fn($wide) -> $type, _) = ($narrow, endpoint.size() as f32);
+            let level = |op, all: &[$type], divisor| narrow(fold(all.iter().map(|&it| <$wide>::from(it)), |a, b| match op {
                 Op::Sum => a + b,
                 Op::Product => a * b,
                 _ => $extreme(op, a, b),
-            });
+            }).over(divisor));
+            let total = |op, all: Vec<$type>, [first, last]: [f32; 2]| match all.split_at(on_first_node) {
+                (_, []) => level(op, &all, first * last),
+                (one, other) => level(op, &[level(op, one, first), level(op, other, first)], last),
+            };
             for &op in $ops {
-                check(endpoint, Operator::untyped(op, <$type>::SCALAR), $draw, |all| narrow(total(op, all)));
+                let operator = (Operator::untyped(op, <$type>::SCALAR), op == Op::Sum && <$type>::SCALAR == f32::SCALAR);
+                check(endpoint, operator, $draw, |all| total(op, all, [1.0; 2]));
             }
-            check(endpoint, Operator::untyped_mean(<$type>::SCALAR), $draw, |all| narrow(total(Op::Sum, all).over(size)));
+            let headroom = if <$type>::SCALAR == f16::SCALAR { endpoint.size().next_power_of_two() as f32 } else { 1.0 };
+            let mean = (Operator::untyped_mean(<$type>::SCALAR), <$type>::SCALAR == bf16::SCALAR);
+            check(endpoint, mean, $draw, |all| total(Op::Sum, all, [headroom, size / headroom]));
         )*};
     }
     floats! {
@@ -105,14 +117,14 @@ fn extreme<T: PartialOrd>(op: Op, a: T, b: T) -> T {
 }
 
 trait Over {
-    fn over(self, count: u8) -> Self;
+    fn over(self, count: f32) -> Self;
 }
 
 macro_rules! over {
     ($($type:ty, $real:ty;)*) => {$(
         impl Over for $type {
-            fn over(self, count: u8) -> Self {
-                self / <$real>::from(count)
+            fn over(self, count: f32) -> Self {
+                self / count as $real
             }
         }
     )*};

@@ -1,7 +1,9 @@
 //! One call on a channel: it agrees on the channel, makes its slots if they are lacking or too small, and enqueues steps.
 #![allow(unsafe_code)]
 
+use std::future::poll_fn;
 use std::hash::BuildHasher;
+use std::pin::pin;
 use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
@@ -152,26 +154,28 @@ impl DeviceCall {
         let steps =
             steps.get((prepared.digest, prepared.in_place), || problem(comm, prepared, levels).steps(*capacity));
         let (stream, mean) = (cliques.stream().clone(), Mean::of(&prepared.signature, comm));
-        for Step { rounds, reduces, sources, destinations, jobs } in steps {
-            let arithmetic = reduces.map_or(Arithmetic::COPY, |Reduces { is_first, is_last }| {
-                Arithmetic::of(prepared.combine).over(mean.map_or(1.0, |mean| mean.divisor(is_first, is_last)))
-            });
-            cliques.admit(rounds).await?;
-            let mut launch = kernel.prepare(arithmetic, jobs);
-            let locate = |addresses: &mut [u64], places: &[Place], slots: &[u64]| {
-                addresses.iter_mut().zip(places).for_each(|(address, place)| *address = place.address(bases, slots));
-            };
-            stream.context().acquire(|| {
+        let mut work = pin!(async {
+            for Step { rounds, reduces, sources, destinations, jobs } in steps {
+                cliques.admit(rounds).await?;
+                let arithmetic = reduces.map_or(Arithmetic::COPY, |Reduces { is_first, is_last }| {
+                    Arithmetic::of(prepared.combine).over(mean.map_or(1.0, |mean| mean.divisor(is_first, is_last)))
+                });
+                let mut launch = kernel.prepare(arithmetic, jobs);
+                let locate = |addresses: &mut [u64], places: &[Place], slots: &[u64]| {
+                    addresses.iter_mut().zip(places).for_each(|(address, it)| *address = it.address(bases, slots));
+                };
                 cliques.launch(rounds, launch.blocks(), |(waits, incoming), (posts, outgoing)| {
                     (launch.waits, launch.posts) = (waits, posts);
                     locate(&mut launch.sources, sources, incoming);
                     locate(&mut launch.destinations, destinations, outgoing);
                     // SAFETY: the caller's promise, and the steps were written for slots of this size.
                     unsafe { kernel.launch(&mut launch, &stream) }
-                })
-            })?;
-        }
-        cliques.complete_sends().await?;
+                })?;
+            }
+            cliques.complete_sends().await
+        });
+        // Any thread may poll it, and must harm no capture.
+        poll_fn(|task| stream.context().acquire(|| Ok(work.as_mut().poll(task)))?).await?;
         Ok(steps.iter().flat_map(|step| &step.rounds.posts).flat_map(|(_, bytes)| bytes).sum())
     }
 }

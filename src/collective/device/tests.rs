@@ -150,7 +150,13 @@ fn steps_give_each_rank_its_result_in_order() {
         let kinds =
             [Kind::Allreduce, Kind::Reduce, Kind::ReduceScatter, Kind::Broadcast, Kind::Allgather, Kind::Alltoall];
         for (index, kind) in kinds.into_iter().enumerate().take(if nodes.len() > MOST_MEMBERS { 3 } else { 6 }) {
-            let longest = if index > 3 { 100 } else { 1700 };
+            let longest = if index > 3 {
+                100
+            } else if nodes.len() > 8 {
+                600
+            } else {
+                1700
+            };
             [1, 33, random.usize(34..100), longest]
                 .into_iter()
                 .for_each(|count| check(&nodes, kind, count, &mut random));

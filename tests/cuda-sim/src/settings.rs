@@ -16,6 +16,8 @@ pub struct Settings {
     pub device_bytes: u64,
     pub pinned_bytes: u64,
     pub multiprocessors: u64,
+    /// Such as 80 for `sm_80`.
+    pub capability: u32,
     pub peer_access: bool,
     pub lossy_peer_access: bool,
     pub nvlink: bool,
@@ -113,6 +115,7 @@ impl Settings {
             lossy_peer_access: flag("CUDA_SIM_LOSSY_PEER_ACCESS"),
             nvlink: flag("CUDA_SIM_NVLINK"),
             multiprocessors: number("CUDA_SIM_MULTIPROCESSORS", 108).clamp(1, 1024),
+            capability: number("CUDA_SIM_CAPABILITY", 80) as u32,
             mutation: setting("CUDA_SIM_MUTATE", Mutation::parse),
             deadlock_limit: Some(Duration::from_secs(number("CUDA_SIM_DEADLOCK_SECONDS", 60))).filter(|s| !s.is_zero()),
             ipc: !flag("CUDA_SIM_NO_IPC"),

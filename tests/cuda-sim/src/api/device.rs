@@ -6,8 +6,6 @@ use crate::driver::wait;
 use crate::settings::SETTINGS;
 use std::ffi::c_char;
 
-/// The devices pose as `sm_80`.
-pub const CAPABILITY: u32 = 80;
 pub const SHARED_BYTES: u64 = 48 << 10;
 pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
@@ -37,8 +35,8 @@ fn attribute_of(attribute: usize, physical: u64) -> Outcome<u32> {
         38 => 4 << 20,             // L2 cache
         39 => 2048,                // threads on a multiprocessor
         40 => 2,                   // copy engines
-        75 => CAPABILITY / 10,
-        76 => CAPABILITY % 10,
+        75 => SETTINGS.capability / 10,
+        76 => SETTINGS.capability % 10,
         99 => SETTINGS.host_registration.into(),
         106 => 32, // blocks on a multiprocessor
         125 => SETTINGS.ipc.into(),

@@ -1,7 +1,7 @@
 //! Loading modules and launching their kernels.
 
 use super::Pointer;
-use super::device::{CAPABILITY, MAX_BLOCK, MAX_GRID, SHARED_BYTES};
+use super::device::{MAX_BLOCK, MAX_GRID, SHARED_BYTES};
 use crate::code::{Code, Outcome, require};
 use crate::driver::memory::Kind;
 use crate::driver::spin::blocks_per_multiprocessor;
@@ -39,8 +39,8 @@ fn compile(loader: &mut Loader, source: &str) -> Result<Vec<Kernel>, (Code, Stri
     if version > SETTINGS.ptx_version() {
         return Err((Code::UNSUPPORTED_PTX_VERSION, format!("unsupported .version {}.{}", version.0, version.1)));
     }
-    if target > CAPABILITY {
-        return Err((Code::INVALID_PTX, format!("sm_{target} is newer than the device's sm_{CAPABILITY}")));
+    if target > SETTINGS.capability {
+        return Err((Code::INVALID_PTX, format!("sm_{target} is newer than the device's sm_{}", SETTINGS.capability)));
     }
     let kernels = ptx::load(source, loader).map_err(|log| (Code::INVALID_PTX, log))?;
     let limit = if version >= (8, 1) { 32764 } else { 4096 };
