@@ -10,11 +10,11 @@ use super::pipeline::{Flow, Pipeline};
 use super::protocol::{self, ConnectionKey, OperationId};
 use super::request_table::RequestTable;
 use crate::buffer::Memory;
-use crate::config::{Route, Settings};
+use crate::config::Route;
 use crate::copy::Data;
 use crate::error::Result;
 use crate::transport::link::LONGEST_PINNED;
-use crate::transport::packet::PacketSender;
+use crate::transport::packet::{AddressTable, PacketSender};
 
 /// How many connections a worker keeps in each direction, besides those in use.
 const KEPT: usize = 32;
@@ -26,15 +26,25 @@ const SMALL_SLOT: usize = 64 << 10;
 const HOST_SLOT: usize = 256 << 10;
 const LARGEST_SLOT: usize = 256 << 20;
 
-pub(super) fn key_for(bytes: usize, from_device: u16, to_device: u16, settings: &Settings) -> ConnectionKey {
+/// The connection for a message from `peer`.
+pub(super) fn key_for(
+    address_table: &AddressTable,
+    peer: u32,
+    bytes: usize,
+    (from_device, to_device): (u16, u16),
+) -> ConnectionKey {
+    let chunk = address_table.runtime.settings.chunk;
+    // No cut may fall inside an element.
+    let chunks = |count: usize| chunk.saturating_mul(count).min(LARGEST_SLOT).next_multiple_of(4096);
     let slot = match (from_device, to_device) != (0, 0) {
         false => HOST_SLOT,
         true if bytes <= LONGEST_PINNED => LONGEST_PINNED,
         true if bytes <= SMALL_SLOT => SMALL_SLOT,
-        // A link stages a slot in four pieces. No cut may fall inside an element.
-        true => (4 * settings.chunk).next_multiple_of(4096).min(LARGEST_SLOT),
+        // Between GPUs a single chunk would take less time than its launches.
+        true if from_device != 0 && to_device != 0 && address_table.may_map_device_of(peer) => chunks(4),
+        true => chunks(1),
     };
-    ConnectionKey { slot: slot as u32, from_device, to_device }
+    ConnectionKey { slot: slot as u32, from_device, to_device, origin: 0 }
 }
 
 /// Checks the key that a receiver chose.

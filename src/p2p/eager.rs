@@ -8,7 +8,7 @@ use super::protocol::{self, Addressing, OperationId};
 use super::rendezvous::Rendezvous;
 use super::request_table::RequestTable;
 use crate::buffer::Memory;
-use crate::copy::DataRef;
+use crate::copy::{Data, DataRef};
 use crate::error::Result;
 use crate::transport::packet::{Envelope, LONGEST_PACKET, PacketSender};
 
@@ -68,7 +68,10 @@ pub(super) fn deliver(
 ) -> Result<()> {
     let unpacked = match table[id].accept(header) {
         Ok(_) if bytes.is_empty() => Ok(()),
-        Ok(data) if data.memory == Memory::Device => return rendezvous.loop_back(tx, table, id, bytes.to_vec()),
+        Ok(data) if data.memory == Memory::Device => {
+            let bytes = bytes.to_vec();
+            return rendezvous.loop_back(tx, table, id, (Data::of_slice(&bytes), Box::new(bytes)), None);
+        }
         // SAFETY: an operation's data is valid until it is done, and `accept` has checked the message against it.
         Ok(data) => unsafe { data.unpack(0..bytes.len(), bytes.as_ptr() as u64, None) },
         Err(mismatch) => Err(mismatch),

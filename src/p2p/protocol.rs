@@ -91,6 +91,8 @@ pub(super) struct ConnectionKey {
     /// Which of its own devices each end is on, or 0 for the host.
     pub from_device: u16,
     pub to_device: u16,
+    /// For an eager message that its receiver sends on to itself: one more than its sender's address. Otherwise 0.
+    pub origin: u32,
 }
 
 /// Asks a sender to write its message from `start` on, by CMA.

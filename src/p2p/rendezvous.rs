@@ -4,29 +4,33 @@
 //! the rest through a [connection](super::connections).
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use bytemuck::Zeroable;
 
 use super::connections::{self, ConnectionId, Connections};
 use super::matching::MessageHeader;
 use super::operation::{Interest, Operation, Stage};
-use super::protocol::{self, Addressing, Cts, OperationId, PutDone, Rts, read};
+use super::protocol::{self, Addressing, ConnectionKey, Cts, OperationId, PutDone, Rts, read};
 use super::request_table::RequestTable;
 use super::single_copy::SingleCopy;
 use crate::buffer::Memory;
 use crate::copy::Data;
+use crate::cuda::Stream;
 use crate::error::Result;
-use crate::transport::packet::{Envelope, LONGEST_PACKET, PacketSender};
+use crate::transport::packet::{AddressTable, Envelope, LONGEST_PACKET, PacketSender};
 
 pub(super) struct Rendezvous {
     /// This endpoint's.
     address: u32,
+    address_table: Arc<AddressTable>,
     pub single_copy: SingleCopy,
     pub connections: Connections,
 }
 
 impl Rendezvous {
-    pub fn new(address: u32, single_copy: SingleCopy) -> Self {
-        Rendezvous { address, single_copy, connections: Connections::default() }
+    pub fn new(address_table: Arc<AddressTable>, address: u32, single_copy: SingleCopy) -> Self {
+        Rendezvous { address, address_table, single_copy, connections: Connections::default() }
     }
 
     pub fn send_rts(&mut self, tx: &mut PacketSender, id: OperationId, send: &Operation, ends: Addressing) {
@@ -55,24 +59,27 @@ impl Rendezvous {
         }
         if table[id].device() != 0 || !self.single_copy.fetch(tx, table, id, header.from, rts)? {
             let from_device = if rts.location == protocol::ON_DEVICE { rts.address as u16 } else { 0 };
-            self.send_cts(tx, table, id, (header.from, rts.send), from_device);
+            self.send_cts(tx, table, id, (header.from, rts.send), from_device, 0);
         }
         Ok(())
     }
 
-    /// Takes an eager message's bytes to a device receive, as a message from this endpoint to itself.
+    /// Takes an eager message's bytes to a receive in other memory, as a message from this endpoint to itself. They
+    /// stay valid while `owner` lives, and on a device are there for the later work of `stream`.
     pub fn loop_back(
         &mut self,
         tx: &mut PacketSender,
         table: &mut RequestTable,
         id: OperationId,
-        bytes: Vec<u8>,
+        (data, owner): (Data, Box<dyn Send>),
+        stream: Option<&Arc<Stream>>,
     ) -> Result<()> {
-        let (data, own) = (Data::contiguous(bytes.as_ptr() as u64, bytes.len(), Memory::Host), self.address);
-        let (ends, interest) =
-            (Addressing { source: own, to: own, address: own }, Interest::Nobody(Some(Box::new(bytes))));
-        let send = table.insert(Operation::send(data, table[id].match_key, ends, interest), None)?;
-        self.send_cts(tx, table, id, (own, send), 0);
+        let own = self.address;
+        let (ends, interest) = (Addressing { source: own, to: own, address: own }, Interest::Nobody(Some(owner)));
+        let send = table.insert(Operation::send(data, table[id].match_key, ends, interest), stream)?;
+        // A connection for each sender, so that a message that waits for a GPU holds up none from another rank.
+        let (from_device, origin) = (table[send].device(), table[id].address().map_or(0, |from| from.wrapping_add(1)));
+        self.send_cts(tx, table, id, (own, send), from_device, origin);
         Ok(())
     }
 
@@ -84,13 +91,15 @@ impl Rendezvous {
         id: OperationId,
         (from, send): (u32, OperationId),
         from_device: u16,
+        origin: u32,
     ) {
         let (bytes, to_device) = (table[id].status.bytes, table[id].device());
         let mut cts = Cts { send, receive: id, answer: protocol::BY_PACKET, ..Cts::zeroed() };
         if (from_device, to_device) == (0, 0) && bytes <= LONGEST_PACKET {
             table[id].stage = Stage::AwaitingData;
         } else {
-            let key = connections::key_for(bytes, from_device, to_device, table.runtime().settings);
+            let key = connections::key_for(&self.address_table, from, bytes, (from_device, to_device));
+            let key = ConnectionKey { origin, ..key };
             (cts.answer, cts.connection, table[id].stage) = (protocol::BY_CONNECTION, key, Stage::Moving);
             self.connections.enqueue(ConnectionId { peer: from, key, sends: false }, id);
         }
@@ -126,7 +135,7 @@ impl Rendezvous {
             protocol::PUT_DONE => {
                 let done: PutDone = read(envelope, bytes)?;
                 if !self.single_copy.end_put(tx, table, from, done)? {
-                    self.send_cts(tx, table, done.receive, (from, done.send), 0);
+                    self.send_cts(tx, table, done.receive, (from, done.send), 0, 0);
                 }
                 Ok(())
             }

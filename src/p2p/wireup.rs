@@ -38,7 +38,8 @@ impl Worker {
         offers: Arc<Offers>,
         probe: Option<Arc<DeviceProbe>>,
     ) -> Arc<Self> {
-        let rendezvous = Rendezvous::new(rank, SingleCopy::new(address_table.clone(), rank, offers));
+        let rendezvous =
+            Rendezvous::new(address_table.clone(), rank, SingleCopy::new(address_table.clone(), rank, offers));
         let engine = Engine::new(&address_table, rendezvous);
         Worker::with_engine(address_table, rank, (rx, tx), (engine, wire_connection), probe)
     }

@@ -43,7 +43,7 @@ pub(crate) struct LinkParameters {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Usage {
-    /// Device ends work on a stream of the library's.
+    /// The chunks of messages. Device ends work on a stream of the library's, in the wire's own slots.
     Messages,
     /// Device ends work on the program's stream, which a large transfer should leave free.
     Rounds,

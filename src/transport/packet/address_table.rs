@@ -110,6 +110,12 @@ impl AddressTable {
         self.starts.partition_point(|&start| start <= rank) - 1
     }
 
+    /// Whether `local` or `ipc` may join this process's GPUs to those of `rank`.
+    pub fn may_map_device_of(&self, rank: u32) -> bool {
+        let (process, job) = (self.process_of(rank), &self.runtime.job);
+        process == job.process || (job.is_on_node(process) && self.runtime.allows(Route::Ipc))
+    }
+
     #[inline]
     fn find(&self, rank: u32) -> Option<(&Arc<HostMemory>, usize)> {
         let process = self.process_of(rank);
