@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::data::{Data, DataRef};
 use super::host::{copy_bytes, reduce};
 use super::job::CopyJob;
-use super::{Combine, staging};
+use super::{Combine, Program, staging};
 use crate::buffer::Memory;
 use crate::cuda::Stream;
 use crate::error::{Error, Result};
@@ -136,6 +136,27 @@ impl Data {
     pub unsafe fn unpack(&self, range: Range<usize>, packed: u64, stream: Option<&Stream>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { copy_range(self.packed_at(packed, &range), self.view(), range, stream) }
+    }
+
+    /// A [`pack`](Self::pack) or an [`unpack`](Self::unpack) on a device, as a program and its bases, for a caller that
+    /// adds signals to the launch. Data with no layout borrows `adjacent`, which must be bytes enough for the range.
+    pub fn device_batch(
+        &self,
+        unpacks: bool,
+        range: Range<usize>,
+        packed: u64,
+        adjacent: &Layout,
+        stream: &Stream,
+    ) -> Result<(Arc<Program>, [u64; 2])> {
+        let start = self.address.wrapping_add(range.start as u64);
+        let (own, range) = match self.layout() {
+            Some(_) => (self.view(), range),
+            None => (DataRef::with_layout(start, adjacent, self.memory).combining(self.combine()), 0..range.len()),
+        };
+        let packed = self.packed_at(packed, &range);
+        let (from, to) = if unpacks { (packed, own) } else { (own, packed) };
+        let job = CopyJob { from, to, bytes: range.start as u64..range.end as u64, captured: false };
+        Ok((job.device_program(stream)?, job.device_bases()))
     }
 
     /// Its packed form, placed so that `range` starts at `address`.

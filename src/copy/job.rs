@@ -61,14 +61,18 @@ impl CopyJob<'_> {
         layout.program(&Recipe { bytes, ..recipe }, Some(stream), self.captured)
     }
 
+    /// A device program is compiled for its range, and counts packed bytes from the start of that.
+    pub fn device_bases(&self) -> [u64; 2] {
+        let base = |end: DataRef| end.address.wrapping_add(if end.layout().is_some() { 0 } else { self.bytes.start });
+        [base(self.from), base(self.to)]
+    }
+
     /// # Safety
     /// As for [`run_on_host`](Self::run_on_host), until the stream has run it. The stream's context must be current.
     pub unsafe fn run_on_device(&self, stream: &Stream) -> Result<()> {
         let program = self.device_program(stream)?;
-        // A device program is compiled for its range, and counts packed bytes from the start of that.
-        let base = |end: DataRef| end.address.wrapping_add(if end.layout().is_some() { 0 } else { self.bytes.start });
         // SAFETY: the caller's promise.
-        unsafe { program.run(&[base(self.from), base(self.to)], Some(stream))? };
+        unsafe { program.run(&self.device_bases(), Some(stream))? };
         program.on_device().filter(|_| self.captured).map_or(Ok(()), |program| program.keep_for_graph(stream))
     }
 }

@@ -1,9 +1,9 @@
 //! Stream order for device messages, and bounce buffers for short device sends.
 //!
-//! A message's copies run on a side stream: after the work that was queued when it was posted, and before the work that is
-//! queued once it has been seen to be complete. So it overlaps the kernels in between, and whichever thread advances it
-//! never touches the program's stream. Each connection has a side stream of its own, since messages are matched in any
-//! order: on a shared one, a message could queue behind a later one's fork, and so behind later kernels.
+//! A rendezvous's copies run on a side stream: after the work that was queued when it was posted, and before the work that
+//! is queued once it has been seen to be complete. So it overlaps the kernels in between, and whichever thread advances a
+//! started one never touches the program's stream. Each connection has a side stream of its own, since messages are matched
+//! in any order: on a shared one, a message could queue behind a later one's fork, and so behind later kernels.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -11,10 +11,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::eager_link::EagerSlot;
 use crate::copy::{Data, usable_stream};
 use crate::cuda::{Context, DeviceMemory, Event, Stream};
 use crate::error::Result;
 use crate::runtime::Runtime;
+use crate::transport::link::Usage;
 
 /// How many events a device keeps for reuse.
 const SPARE_EVENTS: usize = 64;
@@ -26,14 +28,25 @@ const SIDE_STREAMS: usize = 32;
 const BOUNCE_BYTES: usize = 64 << 10;
 const BOUNCE_BUFFERS: usize = 32;
 
+/// Whether the program can queue kernels between the posting of an operation and its wait.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Timing {
+    Blocking,
+    Started,
+}
+
 /// Ties one operation to the stream that it was posted on.
 pub(super) struct StreamOrder {
     index: usize,
     user: Arc<Stream>,
     /// Recorded at the posting, and again after the operation's copies.
     event: Event,
+    /// Whether it has been recorded. A blocking call leaves that to its fork, which it may never need.
+    is_marked: bool,
     /// The stream of its latest copies.
     side: Option<Arc<Stream>>,
+    /// The eager message that a receive has matched, until that is unpacked.
+    pub slot: Option<EagerSlot>,
 }
 
 impl StreamOrder {
@@ -42,11 +55,26 @@ impl StreamOrder {
         self.index as u16 + 1
     }
 
+    pub fn user(&self) -> &Arc<Stream> {
+        &self.user
+    }
+
+    /// Whether the program's stream may have gone on since the posting.
+    pub fn is_marked(&self) -> bool {
+        self.is_marked
+    }
+
+    /// Marks this point of the program's stream, unless an earlier one is.
+    fn mark(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.is_marked, true) { Ok(()) } else { self.event.record(&self.user) }
+    }
+
     /// Comes before each of the operation's copies on `side`. The context must be current.
     pub fn fork(&mut self, side: &Arc<Stream>) -> Result<()> {
         if self.side.as_ref().is_some_and(|used| Arc::ptr_eq(used, side)) {
             return Ok(());
         }
+        self.mark()?;
         self.side.insert(side.clone()).wait(&self.event)
     }
 
@@ -90,6 +118,8 @@ impl BounceBuffers {
 struct Device {
     context: Context,
     side_streams: Vec<Arc<Stream>>,
+    /// Those of eager links, which are never shared.
+    eager_streams: Vec<Arc<Stream>>,
     spare: Vec<Event>,
     bounce: Option<BounceBuffers>,
 }
@@ -106,11 +136,15 @@ impl Device {
 pub(super) struct Devices(Vec<Device>);
 
 impl Devices {
-    /// A side stream for a new connection on a device. The host has none.
-    pub fn side_stream(&mut self, device: u16) -> Result<Option<Arc<Stream>>> {
+    /// A side stream for a new link on a device. The host has none.
+    pub fn side_stream(&mut self, device: u16, usage: Usage) -> Result<Option<Arc<Stream>>> {
         let Some(device) = usize::from(device).checked_sub(1).and_then(|index| self.0.get_mut(index)) else {
             return Ok(None);
         };
+        if usage == Usage::Eager {
+            device.eager_streams.push(Arc::new(Stream::new(&device.context)?));
+            return Ok(device.eager_streams.last().cloned());
+        }
         let streams = &mut device.side_streams;
         if streams.len() < SIDE_STREAMS && streams.iter().all(|stream| Arc::strong_count(stream) > 1) {
             streams.push(Arc::new(Stream::new(&device.context)?));
@@ -119,17 +153,21 @@ impl Devices {
     }
 
     /// Marks this point of `user` as the earliest at which an operation may touch its memory.
-    pub fn order(&mut self, user: Option<&Arc<Stream>>) -> Result<Box<StreamOrder>> {
+    pub fn order(&mut self, user: Option<&Arc<Stream>>, timing: Timing) -> Result<Box<StreamOrder>> {
         let user = usable_stream(user, "a message")?;
         let context = user.context();
         let _entered = context.enter()?;
         let index = self.0.iter().position(|device| device.context == *context).unwrap_or(self.0.len());
         if index == self.0.len() {
-            self.0.push(Device { context: context.clone(), side_streams: Vec::new(), spare: Vec::new(), bounce: None });
+            let (side_streams, eager_streams, spare) = Default::default();
+            self.0.push(Device { context: context.clone(), side_streams, eager_streams, spare, bounce: None });
         }
         let event = self.0[index].spare.pop().map_or_else(|| Event::new(context), Ok)?;
-        event.record(user)?;
-        Ok(Box::new(StreamOrder { index, user: user.clone(), event, side: None }))
+        let mut order = StreamOrder { index, user: user.clone(), event, is_marked: false, side: None, slot: None };
+        if timing == Timing::Started {
+            order.mark()?;
+        }
+        Ok(Box::new(order))
     }
 
     /// Joins an operation that has ended, and keeps its event.
@@ -175,6 +213,7 @@ impl Devices {
         let kept = Arc::new(Mutex::new(kept));
         for mut device in self.0.drain(..) {
             let mut streams = std::mem::take(&mut device.side_streams);
+            streams.append(&mut device.eager_streams);
             streams.extend(device.bounce.as_ref().map(|buffers| buffers.stream.clone()));
             let remains = Arc::new(Mutex::new((device, kept.clone())));
             streams.iter().for_each(|stream| runtime.drop_after(Some(stream), remains.clone()));

@@ -6,11 +6,12 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::credits::Credits;
+use super::device_eager::{self, EagerLinks};
 use super::eager;
 use super::match_key::Status;
 use super::matching::{Matching, MessageHeader, Payload, Unexpected, name_of_send};
 use super::operation::{Interest, Stage};
-use super::protocol::{self, OperationId, Rts, read};
+use super::protocol::{self, InSlot, OperationId, Recall, Rts, read};
 use super::rendezvous::Rendezvous;
 use super::request_table::RequestTable;
 use crate::error::{ErrorKind, Result};
@@ -23,6 +24,7 @@ pub(super) struct Engine {
     pub matching: Matching,
     pub credits: Credits,
     pub rendezvous: Rendezvous,
+    pub eager_links: EagerLinks,
     /// When the program was last found to hold nothing of this endpoint.
     orphaned: Option<Instant>,
 }
@@ -30,7 +32,8 @@ pub(super) struct Engine {
 impl Engine {
     pub fn new(address_table: &AddressTable, rendezvous: Rendezvous) -> Self {
         let (table, credits) = (RequestTable::new(address_table.runtime.clone()), Credits::new(address_table.size()));
-        Engine { table, matching: Matching::default(), credits, rendezvous, orphaned: None }
+        let (matching, eager_links) = Default::default();
+        Engine { table, matching, credits, rendezvous, eager_links, orphaned: None }
     }
 
     #[inline]
@@ -74,12 +77,23 @@ impl Engine {
                 let rts: Rts = read(envelope, bytes)?;
                 (MessageHeader::of(envelope, rts.signature, rts.bytes as usize), Payload::Rendezvous(rts))
             }
+            protocol::IN_SLOT => {
+                let notice: InSlot = read(envelope, bytes)?;
+                let payload = Payload::InSlot(notice.name, Box::new(self.eager_links.arrive(from, &notice)?));
+                (MessageHeader::of(envelope, notice.signature, notice.bytes as usize), payload)
+            }
             protocol::FAULT => {
                 (MessageHeader::of(envelope, 0, 0), Payload::Fault(protocol::read_fault(envelope, bytes)?))
             }
             protocol::CANCEL => {
                 let message = self.matching.unexpected.withdraw(name_of_send(from, read(envelope, bytes)?));
                 message.inspect(|message| self.refuse(tx, message, protocol::CANCELLED));
+                return Ok(());
+            }
+            protocol::RECALL => {
+                let Recall { send, name } = read(envelope, bytes)?;
+                let message = self.matching.unexpected.withdraw(name_of_send(from, name));
+                protocol::answer(tx, from, send, message.map_or(protocol::UNWANTED, |_| protocol::CANCELLED));
                 return Ok(());
             }
             protocol::CREDIT => return read(envelope, bytes).map(|amount| self.credits.regain(from, amount)),
@@ -117,6 +131,9 @@ impl Engine {
         let header = &message.header;
         match message.payload {
             Payload::Eager(ref bytes) => self.deliver_eager(tx, id, header, bytes),
+            Payload::InSlot(_, slot) => {
+                device_eager::deliver(tx, &mut self.table, &mut self.rendezvous, id, header, *slot)
+            }
             Payload::Rendezvous(ref rts) => self.rendezvous.receive(tx, &mut self.table, id, header, rts),
             Payload::Fault(cause) => {
                 let fault = match cause.kind() {
@@ -145,8 +162,25 @@ impl Engine {
         match payload {
             Payload::Eager(_) => self.credits.release(tx, header.from, header.bytes),
             Payload::Rendezvous(rts) => protocol::answer(tx, header.from, rts.send, answer),
-            Payload::Fault(_) => {}
+            // A slot is given back when it drops.
+            Payload::InSlot(..) | Payload::Fault(_) => {}
         }
+    }
+
+    /// Removes an operation that is done, and gives its outcome.
+    #[inline]
+    pub fn collect(&mut self, id: OperationId) -> Result<Status> {
+        let has_slot = self.table[id].order.as_ref().is_some_and(|order| order.slot.is_some());
+        let unpacked = if has_slot { self.unpack_slot(id) } else { Ok(()) };
+        let outcome = self.table.collect(id);
+        unpacked.and(outcome)
+    }
+
+    fn unpack_slot(&mut self, id: OperationId) -> Result<()> {
+        let from = self.table[id].address();
+        let is_rival = |&posted: &OperationId| self.table[posted].address().is_none_or(|peer| Some(peer) == from);
+        let has_rivals = self.matching.posted.may_hold(is_rival);
+        device_eager::unpack(&mut self.table[id], has_rivals).map_err(|error| self.table.runtime().fail(error))
     }
 
     /// Cancels an operation if nothing has matched it. For a send, only the receiver can say so.
@@ -162,6 +196,12 @@ impl Engine {
                 operation.interest = Interest::Canceller;
                 protocol::notify(tx, to, protocol::CANCEL, &id);
             }
+            (Stage::Done, Some(to)) => {
+                let Interest::Eager(name) = operation.interest else { return Ok(()) };
+                operation.interest = Interest::Canceller;
+                self.table.reopen(id);
+                protocol::notify(tx, to, protocol::RECALL, &Recall { send: id, name });
+            }
             _ => {}
         }
         Ok(())
@@ -169,7 +209,9 @@ impl Engine {
 
     /// Takes an operation's memory back at once, whatever its stage. What is left of it goes on without.
     pub fn abandon(&mut self, tx: &mut PacketSender, id: OperationId) -> Result<()> {
-        self.cancel(tx, id)?;
+        if !self.table.is_done(id) {
+            self.cancel(tx, id)?;
+        }
         if self.table.is_done(id) {
             let _unwanted = self.table.collect(id);
             return Ok(());

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
+use super::eager_link::EagerSlot;
 use super::match_key::Status;
 use super::match_queue::{MatchQueue, Named, Pattern};
 use super::protocol::{OperationId, Rts};
@@ -52,6 +53,8 @@ impl MessageHeader {
 
 pub(super) enum Payload {
     Eager(SmallVec<[u8; 32]>),
+    /// With its name. Boxed, so that a host message is no larger for it.
+    InSlot(u32, Box<EagerSlot>),
     Rendezvous(Rts),
     Fault(Error),
 }
@@ -62,14 +65,19 @@ pub(crate) struct Unexpected {
     pub(super) payload: Payload,
 }
 
-/// What the RTS of a send is called in the queue, so that the send can be cancelled.
-pub(super) fn name_of_send(from: u32, send: OperationId) -> u64 {
+/// What a send is called in the queue, so that it can be cancelled. `send` is its id, or the name of an eager one.
+pub(super) fn name_of_send(from: u32, send: u32) -> u64 {
     u64::from(from) << 32 | u64::from(send)
 }
 
 impl Named for Unexpected {
     fn name(&self) -> Option<u64> {
-        if let Payload::Rendezvous(rts) = &self.payload { Some(name_of_send(self.header.from, rts.send)) } else { None }
+        match self.payload {
+            Payload::Rendezvous(Rts { send, .. }) | Payload::InSlot(send, _) => {
+                Some(name_of_send(self.header.from, send))
+            }
+            _ => None,
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::network::Subject;
 pub(super) enum Stage {
     /// A receive that no message has matched.
     Posted,
-    /// A send whose RTS has had no answer.
+    /// A send whose RTS, or whose recall, has had no answer.
     AwaitingCts,
     /// A receive whose bytes come in a packet.
     AwaitingData,
@@ -31,6 +31,8 @@ pub(super) enum Interest {
     Caller,
     /// The caller of a standard send, who need not wait for the receive.
     Sender,
+    /// The caller of a send that is in its receiver's slot, who can still recall it by this name.
+    Eager(u32),
     /// A caller that has cancelled its send, and has to hear the answer.
     Canceller,
     /// Nobody: it is a copy of a send, in the bounce buffer at this address.

@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::operation::Operation;
+use super::slot_copy::SlotCopier;
 use crate::config::Route;
-use crate::cuda::{Signals, Stream};
+use crate::cuda::Stream;
 use crate::error::{Error, Result};
 use crate::runtime::Runtime;
-use crate::transport::link::{Receiver, Sender, Signaller, SlotEvents};
+use crate::transport::link::{Receiver, Sender, SlotEvents};
 use crate::transport::{Header, Step, WHOLE};
 
 /// Between hosts, the receiver follows the sender through a slot in pieces of this size.
@@ -29,6 +30,16 @@ pub(super) enum LinkEnd {
     Receiver(Receiver),
 }
 
+impl LinkEnd {
+    /// Whether the other end, or a proxy, looks at this one's slot events.
+    pub fn needs_events(&mut self) -> bool {
+        match self {
+            LinkEnd::Sender(end) => end.needs_events(),
+            LinkEnd::Receiver(end) => end.needs_events(),
+        }
+    }
+}
+
 /// One end of a connection's link.
 pub(super) struct Pipeline {
     end: LinkEnd,
@@ -45,7 +56,7 @@ struct Slots {
     events: Option<Arc<SlotEvents>>,
     /// Whether the other end, or a proxy, looks at the events.
     needs_events: bool,
-    signaller: Option<Signaller>,
+    copier: SlotCopier,
 }
 
 impl Pipeline {
@@ -54,13 +65,10 @@ impl Pipeline {
         bytes: usize,
         stream: Option<Arc<Stream>>,
         events: Option<Arc<SlotEvents>>,
-        signaller: Option<Signaller>,
+        copier: SlotCopier,
     ) -> Self {
-        let needs_events = match &mut end {
-            LinkEnd::Sender(end) => end.needs_events(),
-            LinkEnd::Receiver(end) => end.needs_events(),
-        };
-        Pipeline { end, slots: Slots { bytes, current: 0, events, needs_events, signaller }, stream }
+        let needs_events = end.needs_events();
+        Pipeline { end, slots: Slots { bytes, current: 0, events, needs_events, copier }, stream }
     }
 
     pub fn route(&self) -> Route {
@@ -104,16 +112,8 @@ impl Slots {
         start..operation.status.bytes.min(start + self.bytes)
     }
 
-    /// Enqueues the stamps of the slot in hand: those that come before its copy, or those after.
-    fn signal(&self, signals: fn(&Signaller, u64) -> Signals, is_before: bool) -> Result<()> {
-        self.signaller
-            .iter()
-            .try_for_each(|signaller| signaller.launch_half(signals(signaller, self.current), is_before))
-    }
-
     /// Says that the stream is done with the slot in hand.
-    fn advance(&mut self, signals: fn(&Signaller, u64) -> Signals, stream: Option<&Stream>) -> Result<()> {
-        self.signal(signals, false)?;
+    fn advance(&mut self, stream: Option<&Stream>) -> Result<()> {
         let events = self.events.iter().filter(|_| self.needs_events);
         events.zip(stream).try_for_each(|(events, stream)| events.record(self.current, stream))?;
         self.current += 1;
@@ -130,20 +130,21 @@ impl Slots {
             Step::Closed => return Ok(Flow::Ended(Some(operation.left_by_peer(CLOSED)))),
         };
         let chunk = self.chunk(operation);
-        let signals = |signaller: &Signaller, slot| signaller.of_pack(slot, false);
-        self.signal(signals, true)?;
         let mut header = Header { bytes: chunk.len() as u64, signature: 0 };
         while let Some(data) = operation.data.as_ref().filter(|_| operation.moved < chunk.end) {
             let (piece, part) = piece(&chunk, operation.moved, stream);
             operation.moved = piece.end;
+            let slot = address + (piece.start - chunk.start) as u64;
             // SAFETY: an operation's data is valid until it is done or abandoned, and the chunk fits the slot.
-            unsafe { data.pack(piece.clone(), address + (piece.start - chunk.start) as u64, stream)? };
+            unsafe { self.copier.run(self.current, Some((data, piece, slot)), stream)? };
             end.publish_part(header, part);
         }
         if operation.data.is_none() {
             (header, operation.moved) = (ABANDONED, operation.status.bytes);
+            // SAFETY: there is no data.
+            unsafe { self.copier.run(self.current, None, stream)? };
         }
-        self.advance(signals, stream)?;
+        self.advance(stream)?;
         end.publish(header).map(|()| Flow::Moved)
     }
 
@@ -156,21 +157,20 @@ impl Slots {
             Step::Later => return Ok(Flow::Stuck),
             Step::Closed => return Ok(Flow::Ended(Some(operation.left_by_peer(CLOSED)))),
         };
-        // An end with stamps is on a device, and so takes the whole slot in this step.
-        self.signal(Signaller::of_unpack, true)?;
         let is_abandoned = arrival.header == ABANDONED;
         if is_abandoned {
             end.try_arrive(WHOLE)?;
         } else if arrival.header.bytes != chunk.len() as u64 {
             let (bytes, from) = (arrival.header.bytes, operation.address().unwrap_or(0));
             return Err(Error::protocol(format_args!("a chunk of {bytes} bytes from endpoint {from}")));
-        } else if let Some(data) = &operation.data {
-            // SAFETY: as for the sender, and the message was checked against the data when it was matched.
-            unsafe { data.unpack(piece.clone(), arrival.address + (piece.start - chunk.start) as u64, stream)? };
         }
+        let slot = arrival.address + (piece.start - chunk.start) as u64;
+        let wanted = operation.data.as_ref().filter(|_| !is_abandoned).map(|data| (data, piece.clone(), slot));
+        // SAFETY: as for the sender, and the message was checked against the data when it was matched.
+        unsafe { self.copier.run(self.current, wanted, stream)? };
         operation.moved = piece.end;
         if is_abandoned || piece.end == chunk.end {
-            self.advance(Signaller::of_unpack, stream)?;
+            self.advance(stream)?;
             end.release()?;
         }
         let has_ended = is_abandoned || piece.end == operation.status.bytes;

@@ -34,9 +34,33 @@ pub(super) const DISCONNECTED: u16 = 11;
 pub(super) const PUT: u16 = 12;
 /// A [`PutDone`].
 pub(super) const PUT_DONE: u16 = 13;
+/// An [`InSlot`].
+pub(super) const IN_SLOT: u16 = 14;
+/// A [`Recall`].
+pub(super) const RECALL: u16 = 15;
 
 /// An operation's index in its worker's request table.
 pub(super) type OperationId = u32;
+
+/// An eager device message, which is in the next slot of its link.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct InSlot {
+    pub bytes: u64,
+    pub signature: u64,
+    /// What its sender would recall it by.
+    pub name: u32,
+    /// Which of its sender's devices the link starts on.
+    pub device: u32,
+}
+
+/// Takes back an eager device message, if it has not been matched. It is answered either way, as an RTS is.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Recall {
+    pub send: OperationId,
+    pub name: u32,
+}
 
 /// Ready to send: a message whose bytes stay with its sender. It fits one cell of a receive queue.
 #[derive(Clone, Copy, Pod, Zeroable)]

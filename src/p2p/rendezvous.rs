@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::connections::{self, ConnectionId, Connections};
+use super::device::Timing;
 use super::matching::MessageHeader;
 use super::operation::{Interest, Operation, Stage};
 use super::protocol::{self, Addressing, ConnectionKey, Cts, OperationId, PutDone, Rts, read};
@@ -76,7 +77,7 @@ impl Rendezvous {
     ) -> Result<()> {
         let own = self.address;
         let (ends, interest) = (Addressing { source: own, to: own, address: own }, Interest::Nobody(Some(owner)));
-        let send = table.insert(Operation::send(data, table[id].match_key, ends, interest), stream)?;
+        let send = table.insert(Operation::send(data, table[id].match_key, ends, interest), stream, Timing::Started)?;
         // A connection for each sender, so that a message that waits for a GPU holds up none from another rank.
         let (from_device, origin) = (table[send].device(), table[id].address().map_or(0, |from| from.wrapping_add(1)));
         self.send_cts(tx, table, id, (own, send), from_device, origin);

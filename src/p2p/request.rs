@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use super::device::Timing;
 use super::group::Group;
 use super::inline::{self, Batch};
 use super::match_key::{MatchKey, Status};
@@ -99,10 +100,17 @@ impl<G: Deref<Target = Group>> RawRequest<G> {
 
     /// Starts to send. Unless `synchronous`, it may end before there is a receive for it.
     #[inline(always)]
-    pub unsafe fn send(&mut self, data: Data, to: usize, key: MatchKey, synchronous: bool) -> Result<()> {
+    pub unsafe fn send(
+        &mut self,
+        data: Data,
+        to: usize,
+        key: MatchKey,
+        synchronous: bool,
+        timing: Timing,
+    ) -> Result<()> {
         self.status = Status::of(self.holder.rank as u32, key.tag.unwrap_or(0), data.bytes);
         // SAFETY: the caller's promise.
-        self.open = unsafe { post::send(&self.holder, data, to, key, synchronous)? };
+        self.open = unsafe { post::send(&self.holder, data, to, key, synchronous, timing)? };
         Ok(())
     }
 
@@ -117,11 +125,11 @@ impl<G: Deref<Target = Group>> RawRequest<G> {
 
     /// Starts to receive, from any rank if `from` is `None`.
     #[inline(always)]
-    pub unsafe fn receive(&mut self, data: Data, from: Option<usize>, key: MatchKey) -> Result<()> {
+    pub unsafe fn receive(&mut self, data: Data, from: Option<usize>, key: MatchKey, timing: Timing) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             if !(data.is_copied_on_host() && self.receive_inline(data.view(), from, &key)) {
-                self.open = Some(post::receive(&self.holder, data, from, key)?);
+                self.open = Some(post::receive(&self.holder, data, from, key, timing)?);
             }
         }
         Ok(())
@@ -141,9 +149,10 @@ impl<G: Deref<Target = Group>> RawRequest<G> {
         data: Data,
         key: MatchKey,
         message: &mut Option<Box<Unexpected>>,
+        timing: Timing,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { post::receive_matched(&self.holder, data, key, message) }.map(|id| self.open = Some(id))
+        unsafe { post::receive_matched(&self.holder, data, key, message, timing) }.map(|id| self.open = Some(id))
     }
 
     /// For a caller that does not wait at once: has any wait in the process, or the progress thread, advance it.
@@ -206,6 +215,7 @@ impl<G: Deref<Target = Group>> RawRequest<G> {
     pub fn cancel(&mut self) {
         let cancel = |id| self.holder.worker.with_lock(|Locked { tx, engine, .. }| engine.cancel(tx, id));
         self.open.map_or(Ok(()), cancel).map_err(|error| self.holder.runtime().fail(error)).ok();
+        self.leave_running();
     }
 
     /// Lets a send that is not done go on unseen, with the memory that `keep` gives. Any other operation is abandoned.
@@ -265,7 +275,8 @@ impl<H: Holder> Drop for RawRequest<H> {
 }
 
 impl Group {
-    /// Starts to send. It may end before there is a receive for it, and one that ends at once has no request.
+    /// Starts to send. It may end before there is a receive for it, and one that ends at once has no request. An
+    /// eager device message is packed on the group's stream itself.
     ///
     /// # Safety
     /// The data must stay valid, and unchanged, until the request is ready or dropped. So the request must not be leaked.
@@ -276,7 +287,7 @@ impl Group {
             if data.memory == Memory::Host && inline::send(self, data.view(), to, &key) {
                 return Ok(None);
             }
-            Ok(post::send(self, data, to, key, false)?.map(|id| self.follow(id)))
+            Ok(post::send(self, data, to, key, false, Timing::Blocking)?.map(|id| self.follow(id)))
         }
     }
 
@@ -291,7 +302,7 @@ impl Group {
             let simple = data.is_copied_on_host().then(|| inline::receive(self, data.view(), from, &key)).flatten();
             Ok(self.follow(match simple {
                 Some(id) => id,
-                None => post::receive(self, data, from, key)?,
+                None => post::receive(self, data, from, key, Timing::Started)?,
             }))
         }
     }
@@ -306,7 +317,7 @@ impl Group {
 /// The outcome of an operation, which is then forgotten, if it has one. The outer error leaves it open.
 #[inline]
 fn collect(worker: &Arc<Worker>, id: OperationId, group: Option<&Group>) -> Result<Option<Result<Status>>> {
-    let outcome = worker.test(|engine| engine.table.is_done(id).then(|| engine.table.collect(id)))?;
+    let outcome = worker.test(|engine| engine.table.is_done(id).then(|| engine.collect(id)))?;
     if outcome.is_none() && worker.is_inquiring() {
         explain(worker, id, group);
     }

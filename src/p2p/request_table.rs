@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::device::{Devices, StreamOrder};
+use super::device::{Devices, StreamOrder, Timing};
 use super::match_key::{MatchKey, Status};
 use super::operation::{Interest, Operation, Stage};
 use super::protocol::{self, OperationId};
@@ -15,6 +15,7 @@ use crate::copy::{Data, DataRef};
 use crate::cuda::Stream;
 use crate::error::{Error, Result};
 use crate::runtime::Runtime;
+use crate::transport::link::Usage;
 
 /// How many collected operations stay in the table, to be used again.
 const SPARE: usize = 256;
@@ -56,9 +57,14 @@ impl RequestTable {
 
     /// Adds an operation. One on device memory comes after the work that `stream` holds now.
     #[inline]
-    pub fn insert(&mut self, mut operation: Operation, stream: Option<&Arc<Stream>>) -> Result<OperationId> {
+    pub fn insert(
+        &mut self,
+        mut operation: Operation,
+        stream: Option<&Arc<Stream>>,
+        timing: Timing,
+    ) -> Result<OperationId> {
         if operation.data.as_ref().is_some_and(|data| data.memory == Memory::Device) {
-            operation.order = Some(self.devices.order(stream)?);
+            operation.order = Some(self.devices.order(stream, timing)?);
         }
         self.open += 1;
         Ok(self.operations.insert(operation) as OperationId)
@@ -97,9 +103,15 @@ impl RequestTable {
         sends.filter_map(|(id, send)| Some((id as OperationId, send.address()?)))
     }
 
-    /// For a new connection.
-    pub fn side_stream(&mut self, device: u16) -> Result<Option<Arc<Stream>>> {
-        self.devices.side_stream(device)
+    /// For a new link.
+    pub fn side_stream(&mut self, device: u16, usage: Usage) -> Result<Option<Arc<Stream>>> {
+        self.devices.side_stream(device, usage)
+    }
+
+    /// Has a send that was done wait for an answer after all.
+    pub fn reopen(&mut self, id: OperationId) {
+        self.open += 1;
+        self[id].stage = Stage::AwaitingCts;
     }
 
     /// Ends an operation that is in no queue. Its memory is not touched again, except by copies already enqueued.

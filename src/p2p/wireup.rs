@@ -5,12 +5,15 @@
 use std::sync::Arc;
 
 use super::connections::{ConnectionId, Wireup};
+use super::eager_link::{EagerEnd, EagerReceiver, EagerSender, LONGEST_EAGER};
 use super::engine::Engine;
 use super::group::Group;
 use super::match_key::ContextId;
 use super::pipeline::{LinkEnd, Pipeline};
+use super::protocol::ConnectionKey;
 use super::rendezvous::Rendezvous;
 use super::single_copy::{Offers, SingleCopy};
+use super::slot_copy::SlotCopier;
 use super::worker::Worker;
 use crate::config::Route;
 use crate::error::{Error, ErrorKind, Result};
@@ -45,29 +48,91 @@ impl Worker {
     }
 }
 
+/// The first connection for short messages between two GPUs brings their eager link along.
 fn wire_connection(worker: Arc<Worker>, id: ConnectionId) -> Wireup {
-    let context_id = ContextId::ROOT.part(("connection", id.key));
-    let (peer, bytes) = (id.peer as usize, id.key.slot as usize);
+    let (context_id, bytes) = (ContextId::ROOT.part(("connection", id.key)), id.key.slot as usize);
     Box::pin(async move {
-        // The peer waits for this end's part, so without its stream or its events the world cannot go on.
-        let stream = worker.lock().engine.table.side_stream(id.device());
-        let stream = stream.map_err(|error| worker.runtime().fail(error))?;
-        let group = Group::whole(worker, stream);
-        let events = group.slot_events().map_err(|error| group.runtime().fail(error))?;
-        let parameters = LinkParameters { bytes, paired: false, usage: Usage::Messages };
-        let end = match id.sends {
-            true => LinkEnd::Sender(group.connect(peer, context_id, parameters, events.as_ref()).await?.0),
-            false => LinkEnd::Receiver(group.listen(peer, context_id, bytes, events.as_ref()).await?.0),
-        };
-        let (sender, receiver) = match &end {
-            LinkEnd::Sender(end) => (Some((peer, end)), None),
-            LinkEnd::Receiver(end) => (None, Some((peer, end))),
-        };
-        let (owner, stream) = ((group.runtime(), group.worker.rank), group.stream.as_ref());
-        let signaller = Signaller::new(owner, stream, "a send", sender.into_iter(), receiver.into_iter());
-        let signaller = signaller.map_err(|error| group.runtime().fail(error))?;
-        Ok(Pipeline::new(end, bytes, stream.cloned(), events, signaller))
+        let eager_sender = wire_eager_link(&worker, id, context_id.part("eager")).await?;
+        let link = wire_link(&worker, id, context_id, bytes, Usage::Messages).await?;
+        let copier = link.copier(id)?;
+        // The receiver made this link after it had added its end of the other, which can therefore be used now.
+        if let Some(sender) = eager_sender {
+            worker.lock().engine.eager_links.add_sender(id.peer, id.key.from_device, sender);
+        }
+        Ok(Pipeline::new(link.end, bytes, link.group.stream, link.events, copier))
     })
+}
+
+/// Adds the receiving end of an eager link, or gives the sending end, if the receiver wants one and a route has it.
+async fn wire_eager_link(worker: &Arc<Worker>, id: ConnectionId, context_id: ContextId) -> Result<Option<EagerSender>> {
+    let ConnectionKey { slot, from_device, to_device, origin } = id.key;
+    if slot as usize > LONGEST_EAGER || from_device == 0 || to_device == 0 || origin != 0 {
+        return Ok(None);
+    }
+    let (group, peer) = (Group::whole(worker.clone(), None), id.peer as usize);
+    let is_wanted = if id.sends {
+        group.receive_control(peer, context_id, WHAT).await?
+    } else {
+        let is_near = worker.address_table.may_map_device_of(id.peer);
+        let is_wanted = is_near && worker.lock().engine.eager_links.admit(id.peer, from_device);
+        group.send_control(peer, context_id, &is_wanted).map(|()| is_wanted)?
+    };
+    if !is_wanted {
+        return Ok(None);
+    }
+    let Ok(mut link) = wire_link(worker, id, context_id, LONGEST_EAGER, Usage::Eager).await else {
+        return worker.runtime().check().map(|()| None);
+    };
+    let (copiers, needs_events) = ([link.copier(id)?, link.copier(id)?], link.end.needs_events());
+    let (Some(side), Some(events)) = (link.group.stream, link.events) else { return Ok(None) };
+    let (events, runtime) = ((events, needs_events), worker.runtime().clone());
+    match link.end {
+        LinkEnd::Sender(end) => Ok(Some(EagerSender::new(EagerEnd::new((end, copiers), side, events, runtime)))),
+        LinkEnd::Receiver(end) => {
+            let receiver = EagerReceiver::new(EagerEnd::new((end, copiers), side, events, runtime));
+            worker.lock().engine.eager_links.add_receiver(id.peer, from_device, receiver);
+            Ok(None)
+        }
+    }
+}
+
+/// One end of a new link, with the group of its side stream.
+struct Wired {
+    end: LinkEnd,
+    group: Group,
+    events: Option<Arc<SlotEvents>>,
+}
+
+async fn wire_link(
+    worker: &Arc<Worker>,
+    id: ConnectionId,
+    context_id: ContextId,
+    bytes: usize,
+    usage: Usage,
+) -> Result<Wired> {
+    // The peer waits for this end's part, so without its stream or its events the world cannot go on.
+    let stream = worker.lock().engine.table.side_stream(id.device(), usage);
+    let group = Group::whole(worker.clone(), stream.map_err(|error| worker.runtime().fail(error))?);
+    let events = group.slot_events().map_err(|error| group.runtime().fail(error))?;
+    let (peer, parameters) = (id.peer as usize, LinkParameters { bytes, paired: false, usage });
+    let end = match id.sends {
+        true => LinkEnd::Sender(group.connect(peer, context_id, parameters, events.as_ref()).await?.0),
+        false => LinkEnd::Receiver(group.listen(peer, context_id, bytes, events.as_ref()).await?.0),
+    };
+    Ok(Wired { end, group, events })
+}
+
+impl Wired {
+    fn copier(&self, id: ConnectionId) -> Result<SlotCopier> {
+        let (sender, receiver) = match &self.end {
+            LinkEnd::Sender(end) => (Some((id.peer as usize, end)), None),
+            LinkEnd::Receiver(end) => (None, Some((id.peer as usize, end))),
+        };
+        let (runtime, stream) = (self.group.runtime(), self.group.stream.as_ref());
+        let owner = (runtime, self.group.worker.rank);
+        let signaller = Signaller::new(owner, stream, "a send", sender.into_iter(), receiver.into_iter());
+        signaller.map(|signaller| SlotCopier::new(!id.sends, signaller)).map_err(|error| runtime.fail(error))
+    }
 }
 
 impl Group {

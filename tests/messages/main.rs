@@ -1,6 +1,10 @@
 //! Point-to-point messages, on every route.
 
 mod calls;
+#[path = "../common/capture.rs"]
+mod capture;
+mod counts;
+mod eager;
 #[path = "../common/job.rs"]
 mod job;
 mod limits;
@@ -12,6 +16,7 @@ mod streams;
 mod support;
 
 use selvedge::Endpoint;
+use selvedge_test_support::Need;
 use selvedge_test_support::allocations::Counting;
 
 #[global_allocator]
@@ -36,6 +41,9 @@ fn every_check(endpoint: &Endpoint) {
         calls::unmatched_operations_are_cancelled,
         calls::dropped_and_forgotten_requests_are_harmless,
         calls::a_wanted_message_passes_unwanted_ones,
+        eager::sizes_around_each_threshold,
+        eager::an_unreceived_message_holds_up_no_later_one,
+        eager::protocols_and_memories_keep_their_order,
         streams::a_send_waits_for_a_slow_writer,
         streams::a_receive_waits_for_a_slow_reader_and_a_queued_fill,
         streams::both_ranks_send_first,
@@ -53,7 +61,17 @@ fn main() {
     let mut cases: Vec<_> = job::jobs().iter().map(on_route).collect();
     let in_two_copies = job::Job::named("shm-host").map(|job| job::Job { name: "shm-host-two-copies", ..job });
     cases.extend(in_two_copies.iter().map(|job| on_route(job).env("SELVEDGE_SINGLE_COPY", "off")));
-    cases.extend([limits::cases(), scale::cases(), streams::cases()].into_iter().flatten());
+    // Stamps on a single queue, and in other orders of work.
+    for (job, seed) in
+        ["local-gpus", "ipc-gpus"].into_iter().filter_map(job::Job::named).flat_map(|job| [(job.clone(), 1), (job, 2)])
+    {
+        let case = job.case(&format!("routes::seed_{seed}"), |_, endpoints| job::on_threads(endpoints, every_check));
+        let case = case.env("CUDA_SIM_SEED", seed).env("CUDA_SIM_DEVICES", 3).needs(Need::Sim);
+        cases.push(if seed == 1 { case.env("CUDA_DEVICE_MAX_CONNECTIONS", 1) } else { case });
+    }
+    cases.extend(
+        [counts::cases(), eager::cases(), limits::cases(), scale::cases(), streams::cases()].into_iter().flatten(),
+    );
     #[cfg(feature = "mpi")]
     cases.extend(neighborly::cases());
     selvedge_test_support::main(cases);

@@ -188,7 +188,6 @@ fn a_capture_is_refused_and_survives() {
 
 fn the_host_runs_ahead_of_held_streams() {
     let [first, second] = pair(|| untracked_stream(0));
-    // The receive is waited for first, since a send that is kept waiting is buffered, which is one more copy.
     let mut requests =
         [second.persistent_receive(room(&second, 1100), 0, 0), first.persistent_send(message(&first, 0, 1100), 1, 0)];
     let mut round = || {
@@ -233,6 +232,9 @@ fn later_work_holds_up_no_earlier_send() {
 fn bounce_buffers_outlast_a_held_receiver() {
     let [first, second] = pair(|| untracked_stream(0));
     let mut messages = Vec::from_iter((0..80).map(|step| (message(&first, step, 100), room(&second, 100))));
+    // Messages that are never received keep the eager slots, so all the others are buffered.
+    first.send(&messages[0].0, 1, 0).and_then(|()| second.receive(&mut messages[0].1, 0, 0)).unwrap();
+    (0..2).for_each(|_| first.send(&messages[0].0, 1, 1).unwrap());
     let hold = sim::hold(second.stream().unwrap());
     for (sent, received) in &mut messages {
         first.send(&*sent, 1, 0).unwrap();

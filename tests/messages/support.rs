@@ -1,6 +1,7 @@
 //! Messages whose every word says where it came from.
 
 use selvedge::{Endpoint, World};
+use selvedge_test_support::sim::Counters;
 
 use crate::job::Array;
 
@@ -38,6 +39,11 @@ pub fn barrier(endpoint: &Endpoint) {
 
 pub fn hosts(count: usize) -> Vec<Endpoint> {
     World::init().unwrap().host_endpoints(count).unwrap()
+}
+
+/// The driver calls that have put work on a stream.
+pub fn stream_calls(spent: Counters) -> i64 {
+    spent.launches + spent.copies + spent.memsets + spent.event_records + spent.event_waits
 }
 
 #[track_caller]

@@ -6,14 +6,14 @@ use super::lent::{Action, Lent, receive_inline, send_inline};
 use crate::buffer::{Buffer, BufferMut, Memory};
 use crate::endpoint::Endpoint;
 use crate::error::Result;
-use crate::p2p::{Group, RawRequest, Status};
+use crate::p2p::{Group, RawRequest, Status, Timing};
 
 /// Posts an operation and waits for it. A receive's buffer must be lent for writing.
 #[inline(never)]
 pub(super) fn run(group: &Group, lent: &Lent, action: &mut Action) -> Result<Status> {
     let mut request = RawRequest::new(group);
     // SAFETY: the loan outlasts the request.
-    unsafe { action.post(&mut request, lent.data(action.name())?)? };
+    unsafe { action.post(&mut request, lent.data(action.name())?, Timing::Blocking)? };
     request.wait()
 }
 
@@ -24,8 +24,8 @@ fn send_receive(group: &Group, sent: (&Lent, Peer, u32), received: (&Lent, Peer,
     let (mut send, mut receive) = (RawRequest::new(group), RawRequest::new(group));
     // SAFETY: the loans outlast the requests, and the receive's is exclusive.
     unsafe {
-        Action::Receive { from: received.1, tag: received.2 }.post(&mut receive, into)?;
-        Action::Send { to: sent.1, tag: sent.2, synchronous: false }.post(&mut send, out)?;
+        Action::Receive { from: received.1, tag: received.2 }.post(&mut receive, into, Timing::Blocking)?;
+        Action::Send { to: sent.1, tag: sent.2, synchronous: false }.post(&mut send, out, Timing::Blocking)?;
     }
     send.wait()?;
     receive.wait()

@@ -11,7 +11,7 @@ use crate::copy::{Data, DataRef};
 use crate::cuda::Entered;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::p2p::{Group, RawRequest, Unexpected};
+use crate::p2p::{Group, RawRequest, Timing, Unexpected};
 
 /// A buffer that is lent for a call, with the context in which the loan must end.
 pub(super) struct Lent<'a> {
@@ -78,19 +78,26 @@ impl Action {
     /// # Safety
     /// As for the methods of [`RawRequest`].
     #[inline(always)]
-    pub unsafe fn post<G: Deref<Target = Group>>(&mut self, request: &mut RawRequest<G>, data: Data) -> Result<()> {
+    pub unsafe fn post<G: Deref<Target = Group>>(
+        &mut self,
+        request: &mut RawRequest<G>,
+        data: Data,
+        timing: Timing,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
                 Action::Send { to, tag, synchronous } => match to.destination()? {
-                    Some(to) => request.send(data, to, Tag::Is(*tag).on(request.group()), *synchronous),
+                    Some(to) => request.send(data, to, Tag::Is(*tag).on(request.group()), *synchronous, timing),
                     None => Ok(()),
                 },
                 Action::Receive { from, tag } => match from.source() {
-                    Some(from) => request.receive(data, from, tag.on(request.group())),
+                    Some(from) => request.receive(data, from, tag.on(request.group()), timing),
                     None => Ok(()),
                 },
-                Action::ReceiveMatched(message) => request.receive_matched(data, Tag::Any.on(request.group()), message),
+                Action::ReceiveMatched(message) => {
+                    request.receive_matched(data, Tag::Any.on(request.group()), message, timing)
+                }
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::endpoint::Endpoint;
 use crate::endpoint::completion::{Completion, Started, test_all};
 use crate::error::{Error, Result};
 use crate::layout::Layout;
-use crate::p2p::{Batch, Group, RawRequest, Status, Unexpected};
+use crate::p2p::{Batch, Group, RawRequest, Status, Timing, Unexpected};
 
 /// Borrowing an endpoint costs nothing, and sharing it an atomic count.
 #[derive(Clone)]
@@ -116,7 +116,7 @@ impl<'e, B: Buffer + Send + 'static> Request<'e, B> {
         };
         self.on_device = data.memory == Memory::Device;
         // SAFETY: the bytes do not move with the request, which lets nothing near them while it is active.
-        unsafe { self.action.post(&mut self.raw, data)? };
+        unsafe { self.action.post(&mut self.raw, data, Timing::Started)? };
         self.raw.leave_running();
         (self.is_active, self.failure) = (true, None);
         Ok(())

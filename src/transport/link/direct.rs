@@ -41,8 +41,8 @@ impl StreamOrder {
     }
 
     #[inline]
-    fn wait(&self, message: u64) -> Result<()> {
-        self.peers.iter().try_for_each(|slot_events| slot_events.order(message, &self.stream))
+    fn wait(&self, message: u64, stream: Option<&Stream>) -> Result<()> {
+        self.peers.iter().try_for_each(|slot_events| slot_events.order(message, stream.unwrap_or(&self.stream)))
     }
 
     fn is_finished(order: &mut Option<StreamOrder>, ring: &Ring, end: RingEnd, alone: bool) -> bool {
@@ -146,8 +146,13 @@ impl DirectSender {
         self.bounce_buffer.is_none() && self.order.as_ref().is_some_and(|order| order.own.is_some())
     }
 
+    pub fn has_free_slot(&mut self) -> bool {
+        self.writer.has_free_slot()
+    }
+
+    /// The slot is for `stream`, or else for the end's own.
     #[inline]
-    pub fn try_acquire(&mut self, detours: bool) -> Result<Step<u64>> {
+    pub fn try_acquire(&mut self, detours: bool, stream: Option<&Stream>) -> Result<Step<u64>> {
         let message = match self.writer.try_reserve_slot(self.paired) {
             Step::Ready(message) => message,
             no_slot => return Ok(no_slot),
@@ -155,7 +160,7 @@ impl DirectSender {
         self.message = message;
         let Some(order) = &self.order else { return Ok(Step::Ready(self.writer.slots.address(message))) };
         if message >= IN_FLIGHT && !self.paired {
-            order.wait(message)?;
+            order.wait(message, stream)?;
         }
         self.detours = detours;
         let slots = self.bounce_buffer.as_ref().filter(|_| detours).map_or(&self.writer.slots, |bounce| &bounce.slots);
@@ -242,10 +247,15 @@ impl DirectReceiver {
         let part = if self.order.is_some() { WHOLE } else { part };
         let step = self.reader.try_take_part(part);
         if let (Step::Ready((_, message)), Some(order)) = (step, &self.order) {
-            order.wait(message)?;
+            order.wait(message, None)?;
         }
         let arrival = |(header, message)| Arrival { header, address: self.reader.slots.address(message) };
         Ok((step.map(arrival), part == WHOLE))
+    }
+
+    pub fn slot_on(&self, message: u64, stream: &Stream) -> Result<u64> {
+        self.order.iter().try_for_each(|order| order.wait(message, Some(stream)))?;
+        Ok(self.reader.slots.address(message))
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use super::proxy::{Proxy, Work};
 use super::stamped::Stamped;
 use crate::config::Route;
 use crate::cuda::Stream;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::runtime::Runtime;
 use crate::transport::wire::{Header, Step};
 
@@ -88,13 +88,24 @@ impl Sender {
             return Ok(Step::Ready(address));
         }
         let step = match self.held.end() {
-            LinkEnd::Direct(end) => end.try_acquire(detours)?,
+            LinkEnd::Direct(end) => end.try_acquire(detours, None)?,
             LinkEnd::Proxied(proxy) => proxy.work(ProxiedSender::try_lend)?,
         };
         if let Step::Ready(address) = step {
             self.lent = Some(address);
         }
         Ok(step)
+    }
+
+    /// Whether a direct link would lend a slot now.
+    pub fn has_free_slot(&mut self) -> bool {
+        if let LinkEnd::Direct(end) = self.held.end() { end.has_free_slot() } else { false }
+    }
+
+    /// [`try_acquire`](Self::try_acquire) on an eager link, for a pack on any stream. It is asked once for a message.
+    pub fn try_acquire_on(&mut self, stream: &Stream) -> Result<Step<u64>> {
+        let LinkEnd::Direct(end) = self.held.end() else { return Err(not_direct()) };
+        end.try_acquire(false, Some(stream))
     }
 
     /// Whether the owner must record its slot events before it publishes a message that takes no detour.
@@ -146,6 +157,10 @@ impl Sender {
         }
         Ok(!may_queue || !proxy.work(ProxiedSender::advance)?)
     }
+}
+
+fn not_direct() -> Error {
+    Error::protocol("an eager link that has a proxy")
 }
 
 /// Joins the two links with a peer that were made `paired`, before either is used. The peer must do the same.
@@ -205,6 +220,12 @@ impl Receiver {
             self.arrived = is_whole.then_some(arrival);
         }
         Ok(step)
+    }
+
+    /// In place of [`try_arrive`](Self::try_arrive) on an eager link, whose owner hears of messages in another way, and
+    /// takes them in any order: the slot of one that is published and not released, for an unpack on any stream.
+    pub fn slot_on(&mut self, message: u64, stream: &Stream) -> Result<u64> {
+        self.direct().ok_or_else(not_direct)?.slot_on(message, stream)
     }
 
     /// Whether a part of a message can arrive before the rest.

@@ -27,7 +27,7 @@ pub(crate) use self::context::LinkContext;
 pub(crate) use self::device_ring::Answer;
 pub(crate) use self::ends::{Receiver, Sender, pair};
 pub(super) use self::handles::LocalHandles;
-pub(crate) use self::parameters::{LinkParameters, Path, Proposal, Usage};
+pub(crate) use self::parameters::{IN_FLIGHT, LinkParameters, Path, Proposal, Usage};
 pub(crate) use self::routes::{LONGEST_PINNED, Offer};
 pub(crate) use self::signaller::Signaller;
 pub(crate) use self::slot_events::SlotEvents;

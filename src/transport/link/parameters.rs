@@ -6,7 +6,7 @@ use crate::config::Route;
 use crate::transport::wire::Header;
 
 /// How many messages an owner on a device can have in flight.
-pub(super) const IN_FLIGHT: u64 = 2;
+pub(crate) const IN_FLIGHT: u64 = 2;
 
 /// A message in its slot.
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +45,8 @@ pub(crate) struct LinkParameters {
 pub(crate) enum Usage {
     /// The chunks of messages. Device ends work on a stream of the library's, in the wire's own slots.
     Messages,
+    /// Messages that wait in device slots for their receives. Such a link is direct, and its ends work on any stream.
+    Eager,
     /// Device ends work on the program's stream, which a large transfer should leave free.
     Rounds,
     /// Rounds in a CUDA graph, which only kernels and a proxy take part in.

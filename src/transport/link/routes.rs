@@ -93,6 +93,8 @@ impl<'a> LinkContext<'a> {
             return decline(format!("the sender wants room for {bytes} bytes, and the receiver expects {expected}"));
         } else if on_device && devices < 2 {
             return decline("it is for device memory at both ends");
+        } else if usage == Usage::Eager && (!on_device || route.uses_mpi()) {
+            return decline("an eager message needs slots that both GPUs can reach");
         }
         let is_replayed = usage == Usage::Replays;
         let chunk = match route {

@@ -104,6 +104,28 @@ impl Signaller {
         self.stamps.as_ref().map_or(Ok(Signals::default()), bind)
     }
 
+    /// [`launch`](Self::launch) on any stream of the context. Only one block ever spins, so it takes nothing from the
+    /// quota that lets rounds wait in their own launches.
+    ///
+    /// # Safety
+    /// As for [`Program::run`]. The launch must have run before the signaller drops, unless it is on that one's own
+    /// stream. Two with batches must not run at once.
+    pub unsafe fn launch_on(
+        &self,
+        mut signals: Signals,
+        batch: Option<(&Program, &[u64])>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let Some(stamps) = &self.stamps else { return Ok(()) };
+        if self.may_spin && batch.and_then(|(program, _)| program.on_device()?.blocks()) > Some(1) {
+            // SAFETY: the caller's promise.
+            unsafe { stamps.launch(Signals { posts: 0, ..signals }, false, None, stream)? };
+            signals.waits = 0;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { stamps.launch(signals, false, batch, stream) }
+    }
+
     /// Enqueues only the waits, or only the posts, for work that is no batch.
     pub fn launch_half(&self, signals: Signals, waits: bool) -> Result<()> {
         let half = if waits { Signals { posts: 0, ..signals } } else { Signals { waits: 0, ..signals } };

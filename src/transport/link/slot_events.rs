@@ -82,10 +82,15 @@ impl SlotEvents {
         self.event(message).record(stream)
     }
 
+    /// Whether the work before every record has run.
+    pub fn have_fired(&self) -> Result<bool> {
+        self.events.iter().try_fold(true, |all, event| Ok(all && event.is_complete()?))
+    }
+
     /// Orders `stream` after a peer's record of `message`.
     #[inline]
     pub(super) fn order(&self, message: u64, stream: &Stream) -> Result<()> {
-        self.awaited.store(message + 1, Ordering::Relaxed);
+        self.awaited.fetch_max(message + 1, Ordering::Relaxed);
         stream.wait(self.event(message))
     }
 

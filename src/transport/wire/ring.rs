@@ -95,14 +95,19 @@ impl RingWriter {
         RingWriter { ring, slots, reserved: 0, published: 0, released: 0 }
     }
 
+    #[inline]
+    pub fn has_free_slot(&mut self) -> bool {
+        if self.reserved >= self.released + self.slots.count() {
+            self.released = self.ring.control().counters.released().min(self.published);
+        }
+        self.reserved < self.released + self.slots.count()
+    }
+
     /// `known_free` says that the caller has other proof that the reader is done with the slot.
     #[inline]
     pub fn try_reserve_slot(&mut self, known_free: bool) -> Step<u64> {
-        if !known_free && self.reserved >= self.released + self.slots.count() {
-            self.released = self.ring.control().counters.released().min(self.published);
-            if self.reserved >= self.released + self.slots.count() {
-                return if self.ring.state(RingEnd::Reader) >= CLOSED { Step::Closed } else { Step::Later };
-            }
+        if !known_free && !self.has_free_slot() {
+            return if self.ring.state(RingEnd::Reader) >= CLOSED { Step::Closed } else { Step::Later };
         }
         self.reserved += 1;
         Step::Ready(self.reserved - 1)
