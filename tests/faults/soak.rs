@@ -41,7 +41,9 @@ fn soak(job: &Job, endpoints: Vec<Endpoint>) {
     rounds(count);
     // MPI's pools grow in steps, whenever the timing first calls for it.
     let pools = if world.processes() > 1 { 256 << 10 } else { 0 };
-    Usage { heap: before.heap + pools, ..before }.assert_not_exceeded();
+    // So do the simulated driver's registers, with the number of kernels that wait for stamps at once.
+    let registers = if job.placement == crate::job::Placement::AllGpus { 2 << 20 } else { 0 };
+    Usage { heap: before.heap + pools + registers, ..before }.assert_not_exceeded();
     println!("{count} creations: {before:?}, then {:?}", Usage::now());
 }
 
