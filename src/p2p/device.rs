@@ -87,7 +87,7 @@ impl StreamOrder {
     pub fn end_copies(&self) -> Result<()> {
         let Some(side) = &self.side else { return Ok(()) };
         let _entered = side.context().enter()?;
-        self.event.record(side)
+        self.event.record(side).inspect_err(|_| side.drain())
     }
 
     /// Orders the later work of the program's stream after the end of the operation's copies.

@@ -262,7 +262,8 @@ fn program(endpoint: &Endpoint, Rank { sent, received, done }: &mut Rank) -> Res
             0 => plan.run(sent, received)?,
             1 => plan.start(sent)?.finish(received)?,
             2 => graph.neighbor_alltoall(sent, received)?,
-            3 => drop(endpoint.send_receive(sent, right, 0, received, left, 0)?),
+            // The first sets up the slots, and the second is eager where there are any.
+            3 => (0..2).try_for_each(|_| endpoint.send_receive(sent, right, 0, &mut *received, left, 0).map(drop))?,
             _ => endpoint.allreduce(sent, received, selvedge::Op::Sum)?,
         }
         *done += 1;
