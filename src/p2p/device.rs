@@ -38,6 +38,8 @@ pub(crate) enum Timing {
 /// Ties one operation to the stream that it was posted on.
 pub(super) struct StreamOrder {
     index: usize,
+    /// Its number among that device's operations.
+    posting: u64,
     user: Arc<Stream>,
     /// Recorded at the posting, and again after the operation's copies.
     event: Event,
@@ -99,8 +101,8 @@ impl StreamOrder {
 }
 
 struct BounceBuffers {
-    /// Packs into them.
-    stream: Arc<Stream>,
+    /// They pack into them. Each with the latest posting that it follows, in falling order.
+    streams: Vec<(Arc<Stream>, u64)>,
     _memory: DeviceMemory,
     /// The longest free first, each with the event that follows the copy out of it.
     free: VecDeque<(u64, Event)>,
@@ -111,7 +113,18 @@ impl BounceBuffers {
         let memory = DeviceMemory::new(context, BOUNCE_BUFFERS * BOUNCE_BYTES)?;
         let addresses = (memory.address()..).step_by(BOUNCE_BYTES).take(BOUNCE_BUFFERS);
         let free = addresses.map(|address| Ok((address, Event::new(context)?))).collect::<Result<_>>()?;
-        Ok(BounceBuffers { stream: Arc::new(Stream::new(context)?), _memory: memory, free })
+        Ok(BounceBuffers { streams: vec![(Arc::new(Stream::new(context)?), 0)], _memory: memory, free })
+    }
+
+    /// A stream that follows no posting after this one, and so no later kernel.
+    fn stream_for(&mut self, posting: u64, context: &Context) -> Result<Arc<Stream>> {
+        let index = self.streams.partition_point(|&(_, latest)| latest > posting).min(BOUNCE_BUFFERS - 1);
+        if index == self.streams.len() {
+            self.streams.push((Arc::new(Stream::new(context)?), posting));
+        }
+        let (stream, latest) = &mut self.streams[index];
+        *latest = posting.max(*latest);
+        Ok(stream.clone())
     }
 }
 
@@ -122,6 +135,7 @@ struct Device {
     eager_streams: Vec<Arc<Stream>>,
     spare: Vec<Event>,
     bounce: Option<BounceBuffers>,
+    postings: u64,
 }
 
 impl Device {
@@ -160,10 +174,20 @@ impl Devices {
         let index = self.0.iter().position(|device| device.context == *context).unwrap_or(self.0.len());
         if index == self.0.len() {
             let (side_streams, eager_streams, spare) = Default::default();
-            self.0.push(Device { context: context.clone(), side_streams, eager_streams, spare, bounce: None });
+            self.0.push(Device {
+                context: context.clone(),
+                side_streams,
+                eager_streams,
+                spare,
+                bounce: None,
+                postings: 0,
+            });
         }
         let event = self.0[index].spare.pop().map_or_else(|| Event::new(context), Ok)?;
-        let mut order = StreamOrder { index, user: user.clone(), event, is_marked: false, side: None, slot: None };
+        self.0[index].postings += 1;
+        let posting = self.0[index].postings;
+        let mut order =
+            StreamOrder { index, posting, user: user.clone(), event, is_marked: false, side: None, slot: None };
         if timing == Timing::Started {
             order.mark()?;
         }
@@ -186,8 +210,9 @@ impl Devices {
         } else if device.bounce.is_none() {
             device.bounce = BounceBuffers::new(&device.context).ok();
         }
-        let Some(BounceBuffers { stream, free, .. }) = &mut device.bounce else { return Ok(None) };
-        let Some((address, emptied)) = free.pop_front() else { return Ok(None) };
+        let Some(buffers) = device.bounce.as_mut().filter(|buffers| !buffers.free.is_empty()) else { return Ok(None) };
+        let stream = &buffers.stream_for(order.posting, &device.context)?;
+        let Some((address, emptied)) = buffers.free.pop_front() else { return Ok(None) };
         device.context.acquire(|| {
             stream.wait(&emptied)?;
             order.fork(stream)?;
@@ -214,7 +239,7 @@ impl Devices {
         for mut device in self.0.drain(..) {
             let mut streams = std::mem::take(&mut device.side_streams);
             streams.append(&mut device.eager_streams);
-            streams.extend(device.bounce.as_ref().map(|buffers| buffers.stream.clone()));
+            streams.extend(device.bounce.iter().flat_map(|buffers| &buffers.streams).map(|(stream, _)| stream.clone()));
             let remains = Arc::new(Mutex::new((device, kept.clone())));
             streams.iter().for_each(|stream| runtime.drop_after(Some(stream), remains.clone()));
         }

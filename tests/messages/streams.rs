@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         case("a_capture_is_refused_and_survives", a_capture_is_refused_and_survives, Need::Gpu),
         case("the_host_runs_ahead_of_held_streams", the_host_runs_ahead_of_held_streams, Need::Sim),
         case("later_work_holds_up_no_earlier_send", later_work_holds_up_no_earlier_send, Need::Sim),
+        case("sends_are_buffered_in_any_order", sends_are_buffered_in_any_order, Need::Sim),
         case("bounce_buffers_outlast_a_held_receiver", bounce_buffers_outlast_a_held_receiver, Need::Sim),
     ]
 }
@@ -226,6 +227,19 @@ fn later_work_holds_up_no_earlier_send() {
         drop(hold);
         assert_same(&second_room.to_vec(), &words(1, 0, 100));
     }
+}
+
+fn sends_are_buffered_in_any_order() {
+    let [sender, receiver] = pair(|| untracked_stream(0));
+    let ([early, late], mut received) = ([0, 1].map(|step| message(&sender, step, 100)), room(&receiver, 100));
+    let early = sender.start_send(early, 1, 0).unwrap();
+    let hold = sim::hold(sender.stream().unwrap());
+    let _buffers = [sender.start_send(late, 1, 1).unwrap(), early].map(|send| send.finish().unwrap());
+    receiver.receive(&mut received, 0, 0).unwrap();
+    assert_same(&received.to_vec(), &words(0, 0, 100));
+    drop(hold);
+    receiver.receive(&mut received, 0, 1).unwrap();
+    assert_same(&received.to_vec(), &words(1, 0, 100));
 }
 
 /// A bounce buffer is packed on one stream and emptied on another, which here runs far behind.
