@@ -99,6 +99,21 @@ fn short_messages(meter @ Meter { endpoint, .. }: &Meter) {
     );
     meter.assert_calls(2, || _ = receive.wait().unwrap());
     assert_same(&receive.buffer().unwrap().to_vec(), &words(4, left, 1));
+
+    let mut rival = endpoint.start_receive(room(endpoint, 1), left, 1).unwrap();
+    meter.assert_calls(2 + 5, || {
+        receive.start().and_then(|()| endpoint.send(&sent, right, 0)).and_then(|()| receive.wait()).unwrap();
+    });
+    rival.cancel();
+    assert!(rival.wait().unwrap().cancelled);
+    meter.assert_calls(5 + 5, || {
+        receive
+            .start()
+            .and_then(|()| endpoint.send_synchronous(&sent, right, 0))
+            .and_then(|()| receive.wait())
+            .unwrap();
+    });
+    assert_same(&receive.buffer().unwrap().to_vec(), &words(3, left, 1));
 }
 
 /// Each end copies a message once: by the copy engine if it is contiguous, and otherwise by a kernel.
@@ -125,6 +140,7 @@ fn long_messages(meter @ Meter { endpoint, here }: &Meter) {
     }
 
     let spent = meter.spent(|| exchange(&Layout::of::<u64>().contiguous(LEN).unwrap()));
+    // Between GPUs that may map each other, a slot is four chunks.
     let is_never_mapped = std::env::var("SELVEDGE_ROUTES").is_ok();
     let chunks = 8 * LEN / if is_never_mapped { 32 << 10 } else { 128 << 10 };
     assert_eq!(spent.copies as usize, ends * chunks, "{spent:?}");
