@@ -53,7 +53,7 @@ fn wire_connection(worker: Arc<Worker>, id: ConnectionId) -> Wireup {
     let (context_id, bytes) = (ContextId::ROOT.part(("connection", id.key)), id.key.slot as usize);
     Box::pin(async move {
         let eager_sender = wire_eager_link(&worker, id, context_id.part("eager")).await?;
-        let link = wire_link(&worker, id, context_id, bytes, Usage::Messages).await?;
+        let link = wire_link(&worker, id, context_id, bytes, Usage::Chunks).await?;
         let copier = link.copier(id)?;
         // The receiver made this link after it had added its end of the other, which can therefore be used now.
         if let Some(sender) = eager_sender {

@@ -43,8 +43,10 @@ pub(crate) struct LinkParameters {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Usage {
-    /// The chunks of messages. Device ends work on a stream of the library's, in the wire's own slots.
+    /// Device ends work on a stream of the library's.
     Messages,
+    /// The same, for messages that their owner has cut into chunks. They are not staged again.
+    Chunks,
     /// Messages that wait in device slots for their receives. Such a link is direct, and its ends work on any stream.
     Eager,
     /// Device ends work on the program's stream, which a large transfer should leave free.

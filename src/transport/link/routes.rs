@@ -102,8 +102,8 @@ impl<'a> LinkContext<'a> {
                 return decline(format!("a replay sends at most {LONGEST_TRANSFER} bytes through MPI, not {bytes}"));
             }
             _ if is_replayed => None,
-            // A few chunks at least, or nothing would overlap. A message has been cut into chunks by its owner.
-            _ if usage == Usage::Rounds && !on_device && devices > 0 && bytes > settings.direct_limit => {
+            // A few chunks at least, or nothing would overlap.
+            _ if usage != Usage::Chunks && !on_device && devices > 0 && bytes > settings.direct_limit => {
                 Some((bytes / MOST_SLOTS as usize).next_multiple_of(64 << 10).clamp(4096, settings.chunk))
             }
             Route::CudaMpi | Route::Mpi if bytes > LONGEST_TRANSFER => Some(LONGEST_TRANSFER / 64),
