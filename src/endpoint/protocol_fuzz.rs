@@ -16,7 +16,7 @@ fn word(rng: &mut Rng) -> u32 {
 
 fn write_nonsense(from: &Endpoint, rng: &mut Rng) {
     let words = Vec::from_iter((0..[0, 1, 2, 4, 5, 6, 8, 500][rng.usize(..8)]).map(|_| word(rng)));
-    let (kind, len) = (rng.u16(..13), size_of_val(&words[..]) as u16);
+    let (kind, len) = (rng.u16(..16), size_of_val(&words[..]) as u16);
     let envelope = Envelope { source: word(rng), tag: word(rng), kind, len, ..Envelope::zeroed() };
     from.comm.worker.send_packet(0, envelope, bytemuck::cast_slice(&words));
 }
