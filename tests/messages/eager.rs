@@ -7,7 +7,8 @@ use crate::job::{Array, untracked_stream};
 use crate::support::*;
 
 pub fn cases() -> Vec<Case> {
-    let checks: [(&str, fn(&[Endpoint; 3])); 7] = [
+    type Check = fn(&[Endpoint; 3]);
+    let checks: [(_, Check); 7] = [
         ("slots_come_back_from_unwanted_messages", slots_come_back_from_unwanted_messages),
         ("a_slot_reaches_the_host_and_another_gpu", a_slot_reaches_the_host_and_another_gpu),
         ("kernels_overlap_started_messages", kernels_overlap_started_messages),
