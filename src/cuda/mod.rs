@@ -42,7 +42,7 @@ pub(crate) use memory::DeviceMemory;
 pub(crate) use module::{Grid, Module};
 pub(crate) use nvrtc::compile;
 pub use nvrtc::nvrtc_version;
-pub use ordering::{default_stream, hand_over};
+pub use ordering::{default_stream, graph_memory, hand_over};
 pub(crate) use ordering::{is_same, is_suspended};
 pub(crate) use pinned::Pinned;
 pub(crate) use resident::Resident;

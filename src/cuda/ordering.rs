@@ -8,7 +8,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUresult, CUstream};
 use parking_lot::Mutex;
 
-use super::{Context, Event, Stream, device, device_count, is_code};
+use super::{Capture, Context, DeviceMemory, Event, Stream, device, device_count, is_code};
 use crate::error::Result;
 
 /// The legacy default stream of a GPU's primary context, which CUDA's runtime uses unless told otherwise.
@@ -46,6 +46,14 @@ pub unsafe fn hand_over(stream: &Arc<CudaStream>, follower: Option<CUstream>) ->
     event.record(&stream)?;
     // SAFETY: the caller's promise, and the driver keeps an event that is still awaited.
     unsafe { driver!(cuStreamWaitEvent(follower, event.raw(), 0)) }
+}
+
+/// The address of new device memory, which the graph that is capturing `stream` keeps until it is destroyed.
+pub fn graph_memory(stream: &Arc<CudaStream>, bytes: usize) -> Result<u64> {
+    let stream = Stream::user(stream);
+    let _entered = stream.context().enter()?;
+    let capture = Capture::of(&stream)?;
+    DeviceMemory::new(stream.context(), bytes)?.give_to(&capture)
 }
 
 /// Whether work that is put on `stream` now would not run: a graph is capturing the stream, or it is the legacy default
