@@ -3,13 +3,14 @@
 
 use std::ffi::c_int;
 
-use selvedge::{Endpoint, Op, Operator, Result, Scalar};
+use selvedge::Endpoint;
 
 use crate::aliasing::{overlap, refuse};
 use crate::arguments::{given, together};
-use crate::buffer::{Array, Data, sv_buffer};
-use crate::code::{guard, invalid, sv_code};
-use crate::number::{op_from, scalar_from, sv_op, sv_type};
+use crate::buffer::{Data, sv_buffer};
+use crate::code::{guard, sv_code};
+use crate::number::{sv_op, sv_type};
+use crate::operator::operator_from;
 use crate::rank::rank_from;
 
 /// Returns once every rank has called it. It orders hosts, not streams.
@@ -31,8 +32,9 @@ pub unsafe extern "C" fn sv_broadcast(endpoint: Option<&Endpoint>, buffer: sv_bu
     })
 }
 
-/// Merges all ranks' `send`, number by number, into every rank's `receive`. They may be the same buffer.
-/// With a `scalar` of 0, the type is that of their views.
+/// Merges all ranks' `send`, element by element, into every rank's `receive`. They may be the same buffer.
+/// With a `scalar` of 0, the type is that of their views, or the element of an operator from `sv_op_create`.
+/// Such an operator needs an endpoint with a stream, and host buffers are staged through its GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sv_allreduce(
     endpoint: Option<&Endpoint>,
@@ -45,8 +47,8 @@ pub unsafe extern "C" fn sv_allreduce(
         let endpoint = given("endpoint", endpoint)?;
         let read = || {
             // SAFETY: the header's rules.
-            let (op, from, to) = unsafe { (op_from(op)?, send.plain("send")?, receive.plain("receive")?) };
-            let operator = Operator::untyped(op, numbers(&from, &to, scalar, op)?);
+            let (from, to) = unsafe { (send.plain("send")?, receive.plain("receive")?) };
+            let operator = operator_from(op, scalar, &from, &to)?;
             let (sent, received) = (from.locate("send", None)?, to.locate("receive", None)?);
             let in_place = from.span == to.span && !from.span.is_empty() && sent == received;
             if !in_place && overlap((&from, sent.as_deref()), (&to, received.as_deref())) {
@@ -62,18 +64,4 @@ pub unsafe extern "C" fn sv_allreduce(
             endpoint.allreduce(Data(&from.bytes, sent.as_deref()), result, operator)
         }
     })
-}
-
-/// What a reduction takes both arrays for.
-#[inline]
-fn numbers(send: &Array, receive: &Array, stated: sv_type, op: Op) -> Result<Scalar> {
-    let scalar = match (stated, receive.view.or(send.view)) {
-        (0, Some(view)) => view.numbers()?,
-        (0, None) => return invalid("the type of the numbers must be stated, since neither buffer has one"),
-        _ => scalar_from(stated)?,
-    };
-    for (name, array) in [("the send array", send), ("the receive array", receive)] {
-        array.view.iter().try_for_each(|view| view.check_type(&name, scalar, Some(op)))?;
-    }
-    Ok(scalar)
 }

@@ -21,6 +21,7 @@ mod message;
 mod mpi;
 mod neighbor;
 mod number;
+mod operator;
 mod persistent;
 mod rank;
 mod request;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use selvedge::{Op, Result, Scalar};
+use selvedge::{Error, Op, Result, Scalar};
 
 use crate::code::invalid;
 
@@ -33,6 +33,8 @@ pub const SV_OTHER_NUMBER: sv_type = 17;
 /// How a value is merged into another. Its constants differ from those of `sv_type`, so a swap is an error.
 pub type sv_op = c_int;
 
+/// No operator: what `sv_op_free` and a failed `sv_op_create` leave.
+pub const SV_OP_NULL: sv_op = 0;
 pub const SV_SUM: sv_op = 101;
 pub const SV_PRODUCT: sv_op = 102;
 pub const SV_MIN: sv_op = 103;
@@ -43,6 +45,11 @@ pub const SV_LOGICAL_XOR: sv_op = 107;
 pub const SV_BIT_AND: sv_op = 108;
 pub const SV_BIT_OR: sv_op = 109;
 pub const SV_BIT_XOR: sv_op = 110;
+/// The sum over the number of ranks, for floating-point and complex numbers. Only `sv_allreduce` takes it.
+pub const SV_MEAN: sv_op = 111;
+
+/// The first that `sv_op_create` gives. It is far from the constants, and from any count that is passed by mistake.
+pub(crate) const FIRST_CREATED: sv_op = 0x5e00_0000;
 
 #[inline]
 pub fn scalar_from(scalar: sv_type) -> Result<Scalar> {
@@ -65,6 +72,7 @@ pub fn scalar_from(scalar: sv_type) -> Result<Scalar> {
     })
 }
 
+/// One that can merge a value into another.
 #[inline]
 pub fn op_from(op: sv_op) -> Result<Op> {
     Ok(match op {
@@ -78,6 +86,17 @@ pub fn op_from(op: sv_op) -> Result<Op> {
         SV_BIT_AND => Op::BitAnd,
         SV_BIT_OR => Op::BitOr,
         SV_BIT_XOR => Op::BitXor,
-        _ => return invalid(format!("{op} is not an sv_op")),
+        _ => return Err(cannot_merge(op)),
+    })
+}
+
+#[cold]
+fn cannot_merge(op: sv_op) -> Error {
+    const ONLY_OVER_RANKS: &str = "only for reductions over ranks, such as sv_allreduce";
+    Error::invalid(match op {
+        SV_OP_NULL => "the operator is SV_OP_NULL: it has been freed, or was never made".into(),
+        SV_MEAN => format!("SV_MEAN is {ONLY_OVER_RANKS}"),
+        FIRST_CREATED.. => format!("{op} is not a built-in sv_op, and those of sv_op_create are {ONLY_OVER_RANKS}"),
+        _ => format!("{op} is not an sv_op"),
     })
 }

@@ -129,7 +129,7 @@ impl sv_view {
         }
     }
 
-    fn type_name(&self) -> String {
+    pub fn type_name(&self) -> String {
         match (self.number(), self.scalar, self.element) {
             (Some(number), ..) => name_of(number),
             (_, SV_LOGICAL, size) => format!("logical({size})"),
@@ -181,7 +181,7 @@ impl sv_view {
 }
 
 /// A number's names in Fortran and in the header.
-fn name_of(scalar: Scalar) -> String {
+pub fn name_of(scalar: Scalar) -> String {
     let (bytes, bits) = (scalar.size(), 8 * scalar.size());
     match scalar {
         Scalar::I8 | Scalar::I16 | Scalar::I32 | Scalar::I64 => format!("integer({bytes}) (SV_INT{bits})"),

@@ -79,9 +79,9 @@ bool holds(const rig *rig, sv_buffer buffer, const int *values, size_t count) {
     return false;
 }
 
-// Captures rounds in the strictest mode, with their memory detected, and replays them on new values.
+// Captures rounds and collectives in the strictest mode, with their memory detected, and replays them on new values.
 static void test_graphs(const rig *rig) {
-    enum { GLOBAL = 0, ARRAYS = 4 };
+    enum { GLOBAL = 0, ARRAYS = 6 };
     sv_grid grid = {.axes = 1, .shape = {rig->size}, .ghosts = 1, .periodic = {true}};
     const uint64_t own = rig->rank, ghosts[] = {rig->left, rig->right};
     sv_halo *halo;
@@ -95,6 +95,8 @@ static void test_graphs(const rig *rig) {
     OK(sv_cartesian(rig->endpoint, 1, &(size_t){rig->size}, &(bool){true}, &ring));
     OK(sv_neighbor_exchange_init(ring, sv_blocks_same(4), sv_blocks_even(4), &plan));
     for (int array = 0; array < ARRAYS; array++) u[array] = sv_detect(counting(rig, -3, 3).data, 12);
+    sv_buffer map = counting(rig, 0, 2), on_host = sv_host((int[3]){0}, 12);
+    sv_op compose = make_composer();
 
     enter();
     OK(cuStreamBeginCapture_v2(rig->stream, GLOBAL));
@@ -102,6 +104,13 @@ static void test_graphs(const rig *rig) {
     OK(sv_halo_finish(halo, u[0]));
     OK(sv_mesh_exchange(mesh, u[1]));
     OK(sv_plan_run(plan, u[2], u[3]));
+    OK(sv_allreduce(rig->endpoint, u[2], u[4], SV_INT32, SV_MAX));
+    FAILS(sv_allreduce(rig->endpoint, u[2], on_host, SV_INT32, SV_MAX), SV_ERROR_INVALID, "its host buffer");
+    FAILS(sv_broadcast(rig->endpoint, rig->rank ? u[5] : on_host, 0), SV_ERROR_MISMATCH, "in the capture");
+    FAILS(sv_send(rig->endpoint, u[2], NULL, rig->right, 0), SV_ERROR_INVALID, "captur");
+    OK(sv_broadcast(rig->endpoint, u[5], 0));
+    OK(sv_allreduce(rig->endpoint, map, map, 0, compose));
+    OK(sv_op_free(&compose));
     OK(cuStreamEndCapture(rig->stream, &graph));
     OK(cuGraphInstantiateWithFlags(&executable, graph, 0));
     OK(cuCtxSetCurrent(NULL));
@@ -110,12 +119,17 @@ static void test_graphs(const rig *rig) {
     for (int step = 100; step <= 300; step += 100) {
         int here = step + 10 * rig->rank, left = step + 10 * rig->left, right = step + 10 * rig->right;
         for (int array = 0; array < ARRAYS; array++) copy(rig, u[array].data, (int[]){here, here + 1, here + 2}, 12);
+        copy(rig, map.data, (int[]){rig->rank + 2, step}, 8);
         enter();
         OK(cuGraphLaunch(executable, rig->stream));
         OK(cuCtxSetCurrent(NULL));
         EXPECT(holds(rig, u[0], INTS(left + 1, here + 1, right + 1)));
         EXPECT(holds(rig, u[1], INTS(here, left, right)));
         EXPECT(holds(rig, u[3], INTS(left, right, here + 2)));
+        int last = step + 10 * (rig->size - 1);
+        EXPECT(holds(rig, u[4], INTS(last, last + 1, last + 2)));
+        EXPECT(holds(rig, u[5], INTS(step, step + 1, step + 2)));
+        EXPECT(holds_composed(rig, map, step));
     }
     enter();
     OK(cuGraphExecDestroy(executable));
@@ -147,6 +161,7 @@ static void run(sv_memory memory, struct CUstream_st *stream) {
     if (!only_graphs) {
         test_layouts(&rig);
         test_messages(&rig);
+        test_operators(&rig);
         test_topologies(&rig);
         test_halos(&rig);
         test_faults(&rig);

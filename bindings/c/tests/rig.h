@@ -33,8 +33,13 @@ sv_buffer upload(const rig *rig, const int *values, size_t count);
 void download(const rig *rig, sv_buffer buffer, int *values);
 bool holds(const rig *rig, sv_buffer buffer, const int *values, size_t count);
 
+// An operator that composes maps x -> a x + b, which are pairs of ints, and a check of its result.
+sv_op make_composer(void);
+bool holds_composed(const rig *rig, sv_buffer buffer, int shift);
+
 void test_layouts(const rig *rig);
 void test_messages(const rig *rig);
+void test_operators(const rig *rig);
 void test_topologies(const rig *rig);
 void test_halos(const rig *rig);
 void test_faults(const rig *rig);

@@ -65,6 +65,7 @@ module selvedge_constants
   integer, parameter :: SV_LOGICAL = 15
   integer, parameter :: SV_CHARACTER = 16
   integer, parameter :: SV_OTHER_NUMBER = 17
+  integer, parameter :: SV_OP_NULL = 0
   integer, parameter :: SV_SUM = 101
   integer, parameter :: SV_PRODUCT = 102
   integer, parameter :: SV_MIN = 103
@@ -75,6 +76,7 @@ module selvedge_constants
   integer, parameter :: SV_BIT_AND = 108
   integer, parameter :: SV_BIT_OR = 109
   integer, parameter :: SV_BIT_XOR = 110
+  integer, parameter :: SV_MEAN = 111
 end module
 
 ! The C library as it is.
@@ -780,6 +782,20 @@ module selvedge_c
       import
       type(c_ptr), optional :: plan
       integer(c_int) :: c_sv_plan_free
+    end function
+    function c_sv_op_create(source, element, result) &
+        bind(c, name="sv_op_create")
+      import
+      character(kind=c_char), optional :: source(*)
+      integer(c_size_t), value :: element
+      integer(c_int), optional :: result
+      integer(c_int) :: c_sv_op_create
+    end function
+    function c_sv_op_free(op) &
+        bind(c, name="sv_op_free")
+      import
+      integer(c_int), optional :: op
+      integer(c_int) :: c_sv_op_free
     end function
     function c_sv_wait(request, status) &
         bind(c, name="sv_wait")

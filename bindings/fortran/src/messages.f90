@@ -1,11 +1,16 @@
 
-! Point-to-point calls, requests, and collectives over all ranks.
+! Point-to-point calls, requests, and collectives over all ranks with their operators.
 module selvedge_messages
   use selvedge_base
   implicit none
   private
   public :: sv_send, sv_receive, sv_send_receive, sv_probe, sv_start_send, sv_start_receive
   public :: sv_wait, sv_test, sv_wait_all, sv_wait_any, sv_cancel, sv_barrier, sv_broadcast, sv_allreduce
+  public :: sv_op_create, sv_free
+
+  interface sv_free
+    module procedure free_op
+  end interface
 
 contains
 
@@ -168,5 +173,22 @@ contains
     else
       call check(c_sv_allreduce(endpoint%handle, handed(send), handed(receive), stated, merged), ierror)
     end if
+  end subroutine
+
+  ! `element` is in bytes.
+  subroutine sv_op_create(source, element, op, ierror)
+    character(*), intent(in) :: source
+    integer, intent(in) :: element
+    integer, intent(out) :: op
+    integer, intent(out), optional :: ierror
+    op = SV_OP_NULL
+    if (negative("the size of an element", [element], ierror)) return
+    call check(c_sv_op_create(trim(source) // c_null_char, as_size(element), op), ierror)
+  end subroutine
+
+  subroutine free_op(op, ierror)
+    integer, intent(inout) :: op
+    integer, intent(out), optional :: ierror
+    call check(c_sv_op_free(op), ierror)
   end subroutine
 end module

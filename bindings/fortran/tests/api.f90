@@ -92,6 +92,7 @@ contains
 
   subroutine messages()
     integer, target :: sent(2), received(2)
+    complex(8), target :: z
     type(sv_request) :: requests(2)
     type(sv_status) :: status, statuses(2)
     integer :: line, source, destination
@@ -121,6 +122,9 @@ contains
     call sv_allreduce(endpoint, sv_array(sent), sv_array(received), SV_INT32, SV_MAX)
     call sv_broadcast(endpoint, sv_array(sent), 0)
     call expect("collectives", [received == 10 * (ranks - 1) + [1, 2], sent == [1, 2]])
+    z = cmplx(rank, 3, 8)
+    call sv_allreduce(endpoint, sv_array(z), sv_array(z), SV_MEAN)
+    call expect("the mean", [abs(z - cmplx((ranks - 1) / 2d0, 3, 8)) < 1d-14])
   end subroutine
 
   subroutine topologies()

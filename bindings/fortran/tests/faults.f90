@@ -97,6 +97,8 @@ contains
     call refused("must be stated")
     call sv_allreduce(endpoint, sv_array(c_loc(x), 16_c_size_t, scalar=SV_DOUBLE), sv_array(y), SV_MAX)
     call expect("an address with a type", nint(10 * y) == 1)
+    call sv_allreduce(endpoint, sv_array(i), sv_array(i), SV_MEAN, ierror=code)
+    call refused("the mean needs floating-point numbers")
     call cube([sv_field(SV_DOUBLE)], halo)
     call sv_halo_exchange(halo, sv_array(u), code)
     call refused("field 1 holds integer(8) (SV_INT64), but the stated type is real(8)")
