@@ -8,6 +8,7 @@ _Stream: TypeAlias = Any
 _Op: TypeAlias = Literal[
     "sum", "product", "min", "max", "logical_and", "logical_or", "logical_xor", "bit_and", "bit_or", "bit_xor"
 ]
+_Reduction: TypeAlias = _Op | Literal["mean", "avg"] | Operator
 _Order: TypeAlias = Literal["C", "F"]
 _Wall: TypeAlias = Literal["untouched", "mirror", "negate"] | complex | None
 _Source: TypeAlias = int | Literal["any"] | None
@@ -184,6 +185,16 @@ class Layout:
     def __hash__(self) -> int: ...
 
 @final
+class Operator:
+    """An operator for `allreduce` that runs on the GPU, on arrays of a dtype of NumPy's or PyTorch's.
+
+    `source` is CUDA C++ that defines an associative `__device__ E combine(E a, E b)`, for a type `E` that is laid out
+    as `dtype` is. `a` comes from lower ranks than `b`. A dtype such as `("f4", 2)` takes an array's last axis whole.
+    """
+
+    def __new__(cls, source: str, dtype: Any) -> Self: ...
+
+@final
 class Status:
     """What a receive got."""
 
@@ -222,7 +233,7 @@ class Endpoint:
         self, array: _Array, source: _Source = ..., tag: _Tag = ..., *, layout: Layout | None = None
     ) -> Request: ...
     def barrier(self) -> None: ...
-    def allreduce(self, send: _Array, recv: _Array = None, op: _Op = ...) -> None:
+    def allreduce(self, send: _Array, recv: _Array = None, op: _Reduction = ...) -> None:
         """By default it sums, and without `recv` it works in place."""
     def broadcast(self, array: _Array, root: int = ...) -> None: ...
     def allgather(self, send: _Array, recv: _Array) -> None:

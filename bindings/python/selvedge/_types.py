@@ -28,6 +28,17 @@ def describe(dtype: numpy.dtype[Any]) -> tuple[str, int, bool]:
     return name_of(dtype), dtype.itemsize, bool(dtype.names) and sum(it.itemsize for it in fields) < dtype.itemsize
 
 
+def describe_operand(dtype: Any) -> tuple[tuple[str, int], tuple[str, int], tuple[int, ...]]:
+    """The name and size of an operator's type, those of its arrays' elements, and the shape of these in one operand."""
+    if library_of(dtype, "torch", "dtype"):
+        facts = str(dtype).removeprefix("torch."), dtype.itemsize
+        return facts, facts, ()
+    dtype = numpy.dtype(dtype)
+    # An array takes the axes of its dtype for its own.
+    sample = numpy.empty(0, dtype)
+    return describe(dtype)[:2], describe(sample.dtype)[:2], sample.shape[1:]
+
+
 def dtype_of_buffer(exporter: Any) -> numpy.dtype[Any]:
     """NumPy reads the formats of the buffer protocol."""
     view = memoryview(exporter)

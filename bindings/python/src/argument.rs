@@ -114,6 +114,16 @@ pub struct Named<T>(pub T);
 
 pub trait Names: Clone + 'static {
     const NAMES: &[(&str, Self)];
+
+    #[inline]
+    fn find(object: &Bound<'_, PyAny>) -> Option<Self> {
+        let given = object.cast::<PyString>().ok()?.to_str().ok()?.trim();
+        Self::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(given)).map(|(_, value)| value.clone())
+    }
+
+    fn names() -> impl Iterator<Item = &'static str> {
+        Self::NAMES.iter().map(|(name, _)| *name)
+    }
 }
 
 impl Names for Order {
@@ -139,14 +149,13 @@ impl<T: Names> FromPyObject<'_, '_> for Named<T> {
     type Error = Raised;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> Outcome<Self> {
-        let text = object.cast::<PyString>().ok();
-        let given = text.as_ref().and_then(|text| text.to_str().ok()).unwrap_or_default().trim();
-        let Some((_, value)) = T::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(given)) else {
-            let names = Vec::from_iter(T::NAMES.iter().map(|(name, _)| format!("'{name}'"))).join(", ");
-            return Err(invalid(format!("{:?} is none of {names}", &*object)).into());
-        };
-        Ok(Named(value.clone()))
+        Ok(Named(T::find(&object).ok_or_else(|| invalid(none_of(&object, T::names())))?))
     }
+}
+
+#[cold]
+pub fn none_of(object: &Bound<'_, PyAny>, names: impl Iterator<Item = &'static str>) -> String {
+    format!("{object:?} is none of {}", Vec::from_iter(names.map(|name| format!("'{name}'"))).join(", "))
 }
 
 /// A number, or `"any"`.

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::array::{Access, Array};
 use crate::dlpack;
-use crate::element::Dtype;
+use crate::element::{Dtype, Element};
 use crate::error::{Outcome, Raised, invalid, refused};
 use crate::exported::Exported;
 use crate::queue::{self, Producer, Queue};
@@ -31,14 +31,14 @@ pub struct Call<'a, 'py> {
     owners: SmallVec<[Bound<'py, PyAny>; 4]>,
     /// Those that wait for the call.
     producers: Vec<Producer>,
-    has_device_arrays: bool,
+    uses_gpu: bool,
 }
 
 impl<'a, 'py> Call<'a, 'py> {
     #[inline]
     pub fn new(py: Python<'py>, queue: &'a Queue) -> Self {
         let (exports, owners, producers) = Default::default();
-        Call { py, queue, exports, owners, producers, has_device_arrays: false }
+        Call { py, queue, exports, owners, producers, uses_gpu: false }
     }
 
     /// Borrows an array until this is dropped.
@@ -134,13 +134,29 @@ impl<'a, 'py> Call<'a, 'py> {
         let settled = gpu.map(|gpu| self.queue.settle(gpu, producers[0])).transpose()?;
         let Some(stream) = settled.or(self.queue.stream()) else { return Ok(None) };
         let is_ordered = queue::is_ordered(stream, producers[0])?;
-        self.has_device_arrays = true;
+        self.uses_gpu = true;
+        // This array may draw the stream into a capture, which an earlier array's producer cannot wait for.
+        if self.producers.iter().any(|earlier| !producers.contains(earlier))
+            && queue::is_captured(stream, producers[0])?
+        {
+            self.producers.retain(|&earlier| queue::is_captured(stream, earlier).unwrap_or(false));
+        }
         for &producer in producers.iter().filter(|_| is_ordered) {
             if !self.producers.contains(&producer) {
                 self.producers.push(producer);
             }
         }
         Ok(is_ordered.then(|| (queue::handle(stream), producers[0])))
+    }
+
+    /// Gives the call a stream though its arrays are on the host. One that is not settled yet is the default stream of
+    /// the current GPU, or else of the `usual` one.
+    pub fn use_gpu(&mut self, usual: impl FnOnce() -> Result<usize>) -> Result<()> {
+        if self.queue.stream().is_none() {
+            self.queue.settle(cuda::current_gpu()?.map_or_else(usual, Ok)?, Producer::Unnamed)?;
+        }
+        self.uses_gpu = true;
+        Ok(())
     }
 
     /// What keeps the memory of the call's only array after the call. Any thread may drop it.
@@ -172,17 +188,24 @@ impl<'a, 'py> Call<'a, 'py> {
     #[inline(never)]
     pub fn set_aside(&mut self, object: &Bound<'py, PyAny>, array: &Array) -> Result<Array> {
         let size = array.size() as u64;
-        let spare = self.allocate(object, array.memory, size)?;
-        let (copy, elements): (Array, Layout) = (self.array(&spare, Access::Write)?, array.part(0..size)?);
+        let copy = match self.stream().filter(|_| array.memory == Memory::Device && self.queue.is_capturing()) {
+            // The array's library would use its memory again while the graph still writes there.
+            Some(stream) => {
+                let address = cuda::graph_memory(stream, array.size())?;
+                Array::new(address, Memory::Device, Element::BYTE, [array.size()][..].into(), None, false)
+            }
+            None => self.array(&self.allocate(object, array.memory, size)?, Access::Write)?,
+        };
+        let elements: Layout = array.part(0..size)?;
         let selection = self.stream().into_iter().fold(elements.selection(), selvedge::copy::Selection::on);
         self.py.detach(|| selection.pack(&array.bytes(), &mut copy.bytes()))?;
         Ok(copy.holding(array))
     }
 
-    /// The stream, if any array is on the device.
+    /// The stream, if an array or the operator is on the device.
     #[inline]
     pub fn stream(&self) -> Option<&'a Arc<CudaStream>> {
-        self.queue.stream().filter(|_| self.has_device_arrays)
+        self.queue.stream().filter(|_| self.uses_gpu)
     }
 
     /// Does work that may wait, while other threads run.

@@ -5,6 +5,7 @@ use selvedge::{Endpoint, Op, Operator, Result, Scalar};
 use crate::array::Array;
 use crate::data::Data;
 use crate::error::invalid;
+use crate::operator::Reduction;
 
 /// The array to send, and another to receive into, which holds the same type.
 pub type Pair = Result<(Array, Array)>;
@@ -19,15 +20,15 @@ fn both(pair: Pair) -> (Data, Data) {
 }
 
 /// Without an array to send, it works in place.
-pub fn allreduce(endpoint: &Endpoint, arguments: Result<(Option<Array>, Array, Op)>) -> Result<()> {
-    let checked =
-        arguments.and_then(|(send, recv, op)| Ok((Operator::untyped(op, recv.element.number(op)?), send, recv)));
+pub fn allreduce(endpoint: &Endpoint, arguments: Result<(Option<Array>, Array, &Reduction)>) -> Result<()> {
+    let checked = arguments.and_then(|(send, recv, op)| {
+        let (operator, element) = op.on(send.as_ref(), &recv)?;
+        let send = send.map(|send| send.data(None)).transpose()?;
+        Ok((operator, send, Data { element: Some(element.0), ..recv.data(None)? }))
+    });
     match checked {
-        Ok((operator, None, recv)) => endpoint.allreduce_in_place(&mut whole(Ok(recv)), operator),
-        Ok((operator, Some(send), recv)) => {
-            let (send, mut recv) = both(Ok((send, recv)));
-            endpoint.allreduce(&send, &mut recv, operator)
-        }
+        Ok((operator, None, mut recv)) => endpoint.allreduce_in_place(&mut recv, operator),
+        Ok((operator, Some(send), mut recv)) => endpoint.allreduce(&send, &mut recv, operator),
         Err(fault) => endpoint.allreduce_in_place(&mut Data::from(fault), Operator::untyped(Op::Sum, Scalar::U8)),
     }
 }

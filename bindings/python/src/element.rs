@@ -75,6 +75,16 @@ impl Element {
         }
     }
 
+    /// What the mean takes it for. The library refuses integers.
+    #[inline]
+    pub fn for_mean(self) -> Result<Scalar> {
+        let selvedge::Element::Number(scalar) = self.0 else {
+            let numbers = "bfloat16, float16 to float64, complex64 or complex128";
+            return Err(invalid(format!("the mean needs {numbers}, in native byte order, but got {self}")));
+        };
+        Ok(scalar)
+    }
+
     #[cold]
     fn not_a_number(self) -> selvedge::Error {
         let name = self.to_string();

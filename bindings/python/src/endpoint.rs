@@ -5,12 +5,13 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use selvedge::{Op, Peer, Result, Tag};
 
-use crate::argument::{Arg, Flag, Named, OrAny, PerAxis, Shared, given};
+use crate::argument::{Arg, Flag, OrAny, PerAxis, Shared, given};
 use crate::array::{Access, Array};
 use crate::call::Call;
 use crate::dense::{self, Pair};
 use crate::error::Outcome;
 use crate::layout::{Layout, inner};
+use crate::operator::Reduction;
 use crate::queue::{Queue, Twins};
 use crate::request::{Request, Status};
 use crate::scope::{Handle, Scope};
@@ -173,21 +174,27 @@ impl Endpoint {
         self.wait(py, selvedge::Endpoint::barrier)
     }
 
-    #[pyo3(signature = (send, recv = None, op = given(Named(Op::Sum))))]
+    #[pyo3(signature = (send, recv = None, op = given(Reduction::BuiltIn(Op::Sum))))]
     fn allreduce<'py>(
         &self,
         send: &Bound<'py, PyAny>,
         recv: Option<&Bound<'py, PyAny>>,
-        op: Shared<Named<Op>>,
+        op: Shared<Reduction>,
     ) -> Outcome<()> {
         let mut call = Call::new(send.py(), &self.queue);
-        let arguments = op.0.and_then(|Named(op)| match recv.filter(|recv| !recv.is(send)) {
-            None => Ok((None, call.array(send, Access::Write)?, op)),
-            Some(recv) => match borrow(&mut call, send, recv)? {
-                (send, recv) if send.is(&recv) => Ok((None, recv, op)),
-                pair => separate(&mut call, send, pair).map(|(send, recv)| (Some(send), recv, op)),
-            },
-        });
+        let mut arguments =
+            op.0.as_ref().map_err(Clone::clone).and_then(|op| match recv.filter(|recv| !recv.is(send)) {
+                None => Ok((None, call.array(send, Access::Write)?, op)),
+                Some(recv) => match borrow(&mut call, send, recv)? {
+                    (send, recv) if send.is(&recv) => Ok((None, recv, op)),
+                    pair => separate(&mut call, send, pair).map(|(send, recv)| (Some(send), recv, op)),
+                },
+            });
+        if let Ok((.., Reduction::Cuda(_))) = arguments
+            && let Err(fault) = call.use_gpu(|| self.twins.scope.world()?.device_ordinal())
+        {
+            arguments = Err(fault);
+        }
         self.run(&call, |endpoint| dense::allreduce(endpoint, arguments))
     }
 

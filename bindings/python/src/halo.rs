@@ -20,6 +20,7 @@ use crate::element::Element;
 use crate::endpoint::Endpoint;
 use crate::error::{Outcome, invalid, refused};
 use crate::exchanger::{Elements, Exchange, Exchanger, Recipe, in_flight};
+use crate::operator::Merge;
 
 type Few<T> = SmallVec<[T; 2]>;
 
@@ -329,8 +330,8 @@ impl Halo {
         self.exchanger.run(arrays.py(), arrays.iter().map(|array| (array, Access::Write)))
     }
 
-    #[pyo3(signature = (*arrays, op = given(Named(Op::Sum))))]
-    fn reverse(&self, arrays: &Bound<'_, PyTuple>, op: Shared<Named<Op>>) -> Outcome<()> {
+    #[pyo3(signature = (*arrays, op = given(Merge(Op::Sum))))]
+    fn reverse(&self, arrays: &Bound<'_, PyTuple>, op: Shared<Merge>) -> Outcome<()> {
         self.exchanger.reverse(arrays.py(), arrays, op.0.map(|op| op.0))
     }
 

@@ -11,6 +11,7 @@ use crate::array::{Access, Array};
 use crate::call::Call;
 use crate::error::{Outcome, refused};
 use crate::mpi4py;
+use crate::operator::Merge;
 use crate::queue::Queue;
 
 /// A host copy of fewer bytes is over before another thread could have started.
@@ -212,7 +213,7 @@ impl Layout {
         array: &Bound<'py, PyAny>,
         count: Arg<usize>,
         origin: Arg<i64>,
-        op: Option<Named<Op>>,
+        op: Option<Merge>,
         stream: Option<&Bound<'py, PyAny>>,
     ) -> Outcome<()> {
         let queue = Queue::for_call(stream)?;

@@ -18,6 +18,7 @@ mod memo;
 mod mesh;
 mod mpi4py;
 mod neighbor;
+mod operator;
 mod queue;
 mod request;
 mod scope;
@@ -39,6 +40,7 @@ mod _native {
         layout::Layout,
         mesh::MeshHalo,
         neighbor::Plan,
+        operator::Operator,
         request::{Request, Status, wait_all, wait_any},
         scope::{close_all, forget_all, has_started_mpi},
         topology::{Topology, balanced_dims},

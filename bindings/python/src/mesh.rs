@@ -7,13 +7,14 @@ use pyo3::prelude::*;
 use selvedge::cudarc::driver::CudaStream;
 use selvedge::{Error, ErrorKind, Explanation, Layout, Mesh, Op, Persistent, Result, Scalar};
 
-use crate::argument::{Arg, Named, Shared, given};
+use crate::argument::{Arg, Shared, given};
 use crate::array::{Access, Array};
 use crate::data::Bytes;
 use crate::element::Element;
 use crate::endpoint::Endpoint;
 use crate::error::{Outcome, cause_of, invalid};
 use crate::exchanger::{Elements, Exchange, Exchanger, Recipe, in_flight};
+use crate::operator::Merge;
 
 type Lists = BTreeMap<usize, Vec<usize>>;
 
@@ -76,8 +77,8 @@ impl MeshHalo {
         self.exchanger.run(array.py(), [(array, Access::Write)])
     }
 
-    #[pyo3(signature = (array, op = given(Named(Op::Sum))))]
-    fn reverse(&self, array: Bound<'_, PyAny>, op: Shared<Named<Op>>) -> Outcome<()> {
+    #[pyo3(signature = (array, op = given(Merge(Op::Sum))))]
+    fn reverse(&self, array: Bound<'_, PyAny>, op: Shared<Merge>) -> Outcome<()> {
         self.exchanger.reverse(array.py(), [array], op.0.map(|op| op.0))
     }
 

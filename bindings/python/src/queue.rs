@@ -121,18 +121,22 @@ pub fn take_over(stream: &Arc<CudaStream>, producer: Producer) -> Result<()> {
 /// Whether `stream` is to be ordered against the producer. A graph cannot wait for work outside it, nor be waited for
 /// while it is captured, so the program orders its launches itself.
 pub fn is_ordered(stream: &Arc<CudaStream>, producer: Producer) -> Result<bool> {
-    let is_captured = || match producer {
-        Producer::Stream(own) if own != LEGACY => cuda::is_capturing(&beside(stream, own)),
-        _ => Ok(false),
-    };
     match handle(stream) {
         own if producer == Producer::Stream(own) => Ok(true),
-        LEGACY if is_captured()? => Err(invalid(
+        LEGACY if is_captured(stream, producer)? => Err(invalid(
             "the array's stream is capturing a CUDA graph, but this work goes to the default stream, which cannot be \
              captured: make the endpoint with world.endpoint(stream)",
         )),
         LEGACY => Ok(true),
-        _ => Ok(!cuda::is_capturing(stream)? || is_captured()?),
+        _ => Ok(!cuda::is_capturing(stream)? || is_captured(stream, producer)?),
+    }
+}
+
+/// Whether a graph is capturing the stream of a producer on the GPU of `stream`.
+pub fn is_captured(stream: &CudaStream, producer: Producer) -> Result<bool> {
+    match producer {
+        Producer::Stream(own) if own != LEGACY => cuda::is_capturing(&beside(stream, own)),
+        _ => Ok(false),
     }
 }
 

@@ -120,7 +120,7 @@ def reverse(name):
 
 # A call with a place for one argument, a good value for it, and a bad one.
 ARGUMENTS = {
-    "allreduce": (lambda ep, op: ep.allreduce(np.ones(1), op=op), "max", "mean"),
+    "allreduce": (lambda ep, op: ep.allreduce(np.ones(1), op=op), "max", "median"),
     "broadcast": (lambda ep, root: ep.broadcast(np.ones(1), root), 0, -7),
     "split": (lambda ep, color: ep.split(color), 0, "red"),
     "cartesian": (lambda ep, periodic: ep.cartesian([ep.size], periodic), True, "yes"),
@@ -155,7 +155,7 @@ ARGUMENTS = {
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_a_refused_argument_reaches_the_other_ranks(ep, name, is_last):
     call, good, bad = ARGUMENTS[name]
-    with pytest.raises(sv.Error, match="mean|-7|red|yes|0.5|f8|miror"):
+    with pytest.raises(sv.Error, match="mean|median|-7|red|yes|0.5|f8|miror"):
         call(ep, bad if ep.rank == is_last * (ep.size - 1) else good)
     call(ep, good)
 
