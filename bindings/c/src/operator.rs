@@ -69,17 +69,18 @@ fn not_created(op: sv_op) -> Error {
 }
 
 /// The operator for a reduction of these arrays, whose type may be `stated`.
-#[inline]
+#[inline(always)]
 pub fn operator_from(op: sv_op, stated: sv_type, send: &Array, receive: &Array) -> Result<Operator<u8>> {
-    match op {
-        FIRST_CREATED.. => own_operator(op, stated, send, receive),
-        // The library refuses every type that has no mean.
-        SV_MEAN => numbers(send, receive, stated, None).map(Operator::untyped_mean),
-        _ => op_from(op).and_then(|op| Ok(Operator::untyped(op, numbers(send, receive, stated, Some(op))?))),
+    if op >= FIRST_CREATED {
+        return own_operator(op, stated, send, receive);
     }
+    // The library refuses every type that has no mean.
+    let op = if op == SV_MEAN { None } else { Some(op_from(op)?) };
+    let scalar = numbers(send, receive, stated, op)?;
+    Ok(op.map_or_else(|| Operator::untyped_mean(scalar), |op| Operator::untyped(op, scalar)))
 }
 
-#[inline(never)]
+#[cold]
 fn own_operator(op: sv_op, stated: sv_type, send: &Array, receive: &Array) -> Result<Operator<u8>> {
     let operator = created().live.get(&op).cloned().ok_or_else(|| not_created(op))?;
     let size = operator.element_size();
@@ -99,7 +100,7 @@ fn own_operator(op: sv_op, stated: sv_type, send: &Array, receive: &Array) -> Re
 }
 
 /// What a reduction takes both arrays for.
-#[inline]
+#[inline(always)]
 fn numbers(send: &Array, receive: &Array, stated: sv_type, op: Option<Op>) -> Result<Scalar> {
     let scalar = match (stated, receive.view.or(send.view)) {
         (0, Some(view)) => view.numbers()?,

@@ -20,10 +20,10 @@ fn both(pair: Pair) -> (Data, Data) {
 }
 
 /// Without an array to send, it works in place.
-pub fn allreduce(endpoint: &Endpoint, arguments: Result<(Option<Array>, Array, &Reduction)>) -> Result<()> {
-    let checked = arguments.and_then(|(send, recv, op)| {
-        let (operator, element) = op.on(send.as_ref(), &recv)?;
-        let send = send.map(|send| send.data(None)).transpose()?;
+pub fn allreduce(endpoint: &Endpoint, arguments: &Result<(Option<Array>, Array, &Reduction)>) -> Result<()> {
+    let checked = arguments.as_ref().map_err(Clone::clone).and_then(|(send, recv, op)| {
+        let (operator, element) = op.on(send.as_ref(), recv)?;
+        let send = send.as_ref().map(|send| send.data(None)).transpose()?;
         Ok((operator, send, Data { element: Some(element.0), ..recv.data(None)? }))
     });
     match checked {

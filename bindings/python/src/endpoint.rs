@@ -195,7 +195,7 @@ impl Endpoint {
         {
             arguments = Err(fault);
         }
-        self.run(&call, |endpoint| dense::allreduce(endpoint, arguments))
+        self.run(&call, |endpoint| dense::allreduce(endpoint, &arguments))
     }
 
     #[pyo3(signature = (array, root = given(0)))]
