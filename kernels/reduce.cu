@@ -69,35 +69,38 @@ INLINE void store(u64 address, Vector v) {
                  : "memory");
 }
 
-// Up to a vector's bytes, with any alignment. The rest are zeros.
-INLINE Vector load(u64 address, u32 bytes) {
-    const u32 alignment = u32(address) | bytes;
-    if (alignment % VECTOR == 0) return load(address);
+template <class Unit>
+INLINE Vector load_units(u64 address, u32 bytes) {
     Vector v{};
-    if (alignment % 4 == 0) {
-        EACH(k, 4) if (4 * k < bytes) v.word[k] = reinterpret_cast<const u32*>(address)[k];
-        return v;
-    }
-#pragma unroll 1
-    while (bytes--) {
-        EACH(k, 3) v.word[3 - k] = v.word[3 - k] << 8 | v.word[2 - k] >> 24;
-        v.word[0] = v.word[0] << 8 | reinterpret_cast<const u8*>(address)[bytes];
+    EACH(k, VECTOR / sizeof(Unit)) {
+        const u32 at = k * sizeof(Unit);
+        if (at < bytes) v.word[at / 4] |= u32(reinterpret_cast<const Unit*>(address)[k]) << at % 4 * 8;
     }
     return v;
 }
 
+template <class Unit>
+INLINE void store_units(u64 address, u32 bytes, Vector v) {
+    EACH(k, VECTOR / sizeof(Unit)) {
+        const u32 at = k * sizeof(Unit);
+        if (at < bytes) reinterpret_cast<Unit*>(address)[k] = v.word[at / 4] >> at % 4 * 8;
+    }
+}
+
+// Up to a vector's bytes, in the widest units that their alignment allows. The rest are zeros.
+INLINE Vector load(u64 address, u32 bytes) {
+    const u32 alignment = u32(address) | bytes;
+    if (alignment % VECTOR == 0) return load(address);
+    if (alignment % 4 == 0) return load_units<u32>(address, bytes);
+    return alignment % 2 == 0 ? load_units<u16>(address, bytes) : load_units<u8>(address, bytes);
+}
+
 INLINE void store(u64 address, u32 bytes, Vector v) {
     const u32 alignment = u32(address) | bytes;
-    if (alignment % VECTOR == 0) return store(address, v);
-    if (alignment % 4 == 0) {
-        EACH(k, 4) if (4 * k < bytes) reinterpret_cast<u32*>(address)[k] = v.word[k];
-        return;
-    }
-#pragma unroll 1
-    for (u32 at = 0; at < bytes; at++) {
-        reinterpret_cast<u8*>(address)[at] = v.word[0];
-        EACH(k, 4) v.word[k] = v.word[k] >> 8 | (k < 3 ? v.word[k + 1] << 24 : 0);
-    }
+    if (alignment % VECTOR == 0) store(address, v);
+    else if (alignment % 4 == 0) store_units<u32>(address, bytes, v);
+    else if (alignment % 2 == 0) store_units<u16>(address, bytes, v);
+    else store_units<u8>(address, bytes, v);
 }
 
 // ---------------------------------------------------------------------------------------------------- arithmetic

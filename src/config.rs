@@ -143,8 +143,8 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "SELVEDGE_DIRECT_LIMIT",
         default: "256K",
-        help: "The largest message that a kernel packs straight into host memory or another GPU. Larger ones are \
-               packed locally and copied on the library's streams.",
+        help: "The largest message of a round that a kernel packs straight into host memory or another GPU. \
+               Larger ones are packed locally and copied on the library's streams.",
         apply: |s, text| bytes(text, 0).map(|v| s.direct_limit = v),
     },
     Setting {

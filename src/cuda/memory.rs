@@ -106,7 +106,7 @@ impl Spare for Block {
     }
 
     fn is_lent(&self) -> bool {
-        self.references() > 0
+        self.references() > 0 || self.reads.is_in_a_graph()
     }
 
     fn leave(&self) {

@@ -38,7 +38,7 @@ pub(crate) trait Spare: Any + Send {
         true
     }
 
-    /// Whether another process has it mapped. It then counts towards that one's limit, and cannot be released.
+    /// Whether another process has it mapped, or a graph holds it. It then cannot be released, and pushes no other out.
     fn is_lent(&self) -> bool {
         false
     }

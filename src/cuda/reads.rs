@@ -22,8 +22,12 @@ pub(super) struct Reads {
 }
 
 impl Reads {
+    pub fn is_in_a_graph(&self) -> bool {
+        Arc::strong_count(&self.graphs) > 1
+    }
+
     pub fn are_over(&self) -> bool {
-        Arc::strong_count(&self.graphs) == 1 && self.events.iter().all(|(_, event)| event.is_complete() == Ok(true))
+        !self.is_in_a_graph() && self.events.iter().all(|(_, event)| event.is_complete() == Ok(true))
     }
 
     /// Makes the event that the first stream will need, so that no launch has to.

@@ -35,7 +35,8 @@ pub(super) const ONLY_EVENTS: &str =
 pub(super) fn separate_captures(rank: usize, peer: usize) -> String {
     format!(
         "ranks {rank} and {peer} share a GPU but are in separate captures, and a kernel of one graph that waited for \
-         the other could keep it from running. Capture both streams into one graph"
+         the other could keep it from running. Capture both streams into one graph, with started calls, or give each \
+         rank a GPU or a process"
     )
 }
 

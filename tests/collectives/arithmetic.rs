@@ -38,7 +38,9 @@ fn check<T: Number>(
     total: impl Fn(Vec<T>) -> T,
 ) {
     let two_rounds = is_long.then_some((350_000 / size_of::<T>(), 0));
-    for (len, offset) in [(3, 0), (2100 / size_of::<T>(), 0), (40, 1)].into_iter().chain(two_rounds) {
+    for (len, offset) in
+        [(3, 0), (2100 / size_of::<T>(), 0), (40, 1 + size_of::<T>() / 2 % 2)].into_iter().chain(two_rounds)
+    {
         let operand = |rank: usize, at: usize| draw(&mut fastrand::Rng::with_seed((at * 64 + rank) as u64));
         let own = bytes(&Vec::from_iter((0..len).map(|at| operand(endpoint.rank(), at))));
         let layout = Layout::bytes(own.len() as u64).shifted(offset as i64).unwrap();

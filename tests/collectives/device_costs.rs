@@ -35,8 +35,11 @@ pub fn cases() -> Vec<Case> {
     let each =
         |job: Job| job.case("device_costs::launches", |_, all| on_threads(all, launches)).env("CUDA_SIM_DEVICES", 3);
     cases.extend(processes.map(each));
-    cases.push(Case::new("device_costs::chunks_add_up", || on_threads(on_gpus(2), chunks_add_up)));
+    cases.push(Case::new("device_costs::chunks_add_up", || on_threads(on_gpus(2), |it| adds_up(it, 4 * MIB + 5))));
     cases.push(Case::new("device_costs::a_step_of_train", || on_threads(on_gpus(2), a_step_of_train)));
+    let tight =
+        Case::new("device_costs::slots_that_do_not_fit", || on_threads(on_gpus(2), |it| adds_up(it, 5 * MIB / 4)));
+    cases.push(tight.env("CUDA_SIM_DEVICE_MEMORY", "16M"));
     cases.into_iter().map(|case| case.needs(Need::Sim)).collect()
 }
 
@@ -131,8 +134,8 @@ fn chunks_are_counted(endpoints: Vec<Endpoint>) {
     });
 }
 
-fn chunks_add_up(endpoint: &Endpoint) {
-    let (len, value) = (4 * MIB + 5, |rank: usize, at: usize| (at + rank) as f32);
+fn adds_up(endpoint: &Endpoint, len: usize) {
+    let value = |rank: usize, at: usize| (at + rank) as f32;
     let mut values = Array::new(endpoint, (0..len).map(|at| value(endpoint.rank(), at)));
     endpoint.allreduce_in_place(&mut values, Op::Sum).unwrap();
     assert!(values.to_vec().into_iter().eq((0..len).map(|at| value(0, at) + value(1, at))));

@@ -99,12 +99,12 @@ fn overlaps_later_kernels() {
 fn many_streams() {
     let endpoints = World::init().unwrap().endpoints(&[0, 1].map(untracked_stream)).unwrap();
     crate::job::on_threads(endpoints, |endpoint| {
-        let handles = Vec::from_iter((0..19).map(|_| endpoint.on_stream(&untracked_stream(endpoint.rank())).unwrap()));
+        let handles = Vec::from_iter((0..131).map(|_| endpoint.on_stream(&untracked_stream(endpoint.rank())).unwrap()));
         let start = |term: usize| {
-            let handle = &handles[term % (18 + endpoint.rank())];
+            let handle = &handles[term % (130 + endpoint.rank())];
             handle.start_allreduce_in_place(Array::new(handle, [term + endpoint.rank()]), Op::Sum).unwrap()
         };
-        for (term, sum) in Vec::from_iter((0..40).map(start)).into_iter().enumerate().rev() {
+        for (term, sum) in Vec::from_iter((0..140).map(start)).into_iter().enumerate().rev() {
             assert_eq!(sum.finish().unwrap().to_vec(), [2 * term + 1]);
         }
     });

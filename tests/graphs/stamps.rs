@@ -111,6 +111,7 @@ fn a_graph_that_outlives_its_world() {
     });
     // What is queued when the world closes still runs, on whichever stream.
     let elsewhere = Vec::from_iter((0..2).map(crate::job::untracked_stream));
+    streams.iter().for_each(|stream| stream.synchronize().unwrap());
     let slow = sim::hold(&elsewhere[1]);
     graphs.launch_on(&elsewhere);
     std::thread::scope(|scope| {

@@ -110,32 +110,38 @@ impl DeviceCall {
 
     /// Sees to the channel, and gives the stream that the steps will run on. All ranks get the same error.
     pub async fn open(&mut self, comm: &Comm, prepared: &Prepared) -> Result<Arc<Stream>> {
-        self.turn.channel.take_if(|channel| channel.capacity < self.capacity);
+        self.turn.channel.take_if(|channel| channel.wanted < self.capacity);
         if let (Some(channel), None) = (&self.turn.channel, self.capture) {
             return Ok(channel.cliques.stream().clone());
         }
         let mut call = Call::after_agreement(comm.clone(), prepared.signature.kind.name(), self.number);
-        let channel = match &mut self.turn.channel {
+        let channel = match self.turn.channel.take() {
             Some(channel) => channel,
-            none => {
-                let (levels, capacity) = (self.turn.channels.levels(comm, self.ignores_nodes), self.capacity);
-                let slots = levels.iter().zip(capacities(levels, capacity));
-                let memberships =
-                    Vec::from_iter(slots.map(|(level, bytes)| Membership { peers: level.peers(), bytes }));
-                let stream = if self.is_blocking {
-                    Ok(self.stream.clone())
-                } else {
-                    Stream::new(self.stream.context()).map(Arc::new)
-                };
-                let cliques =
-                    Box::pin(Cliques::connect(&mut call, stream, &memberships, self.capture.is_some())).await?;
-                none.insert(Box::new(Channel { cliques, capacity, steps: KnownSteps::default() }))
-            }
+            None => Box::new(Box::pin(self.connect(comm, &mut call)).await?),
         };
+        let channel = self.turn.channel.insert(channel);
         if let Some(capture) = self.capture {
             Box::pin(channel.cliques.begin_capture(&mut call, (&self.stream, capture), prepared.digest)).await?;
         }
         Ok(channel.cliques.stream().clone())
+    }
+
+    /// Slots that do not fit are made smaller, which only means more chunks.
+    async fn connect(&mut self, comm: &Comm, call: &mut Call) -> Result<Channel> {
+        let (levels, mut capacity) = (self.turn.channels.levels(comm, self.ignores_nodes), self.capacity);
+        loop {
+            let slots = levels.iter().zip(capacities(levels, capacity));
+            let memberships = Vec::from_iter(slots.map(|(level, bytes)| Membership { peers: level.peers(), bytes }));
+            let own = || Stream::new(self.stream.context()).map(Arc::new);
+            let stream = if self.is_blocking { Ok(self.stream.clone()) } else { own() };
+            match Cliques::connect(call, stream, &memberships, self.capture.is_some()).await {
+                Ok(cliques) => {
+                    return Ok(Channel { cliques, capacity, wanted: self.capacity, steps: KnownSteps::default() });
+                }
+                Err(error) if capacity == SHORT || !comm.runtime().is_sound() => return Err(error),
+                Err(_) => capacity = (capacity / 4).next_multiple_of(SHORT),
+            }
+        }
     }
 
     /// Enqueues the steps on the channel that is [open](Self::open), and gives the bytes that they send.
@@ -150,7 +156,7 @@ impl DeviceCall {
         bases: [u64; 3],
     ) -> Result<usize> {
         let levels = self.turn.channels.levels(comm, self.ignores_nodes);
-        let Channel { cliques, capacity, steps } = &mut **self.turn.channel.as_mut().expect("it has been opened");
+        let Channel { cliques, capacity, steps, .. } = &mut **self.turn.channel.as_mut().expect("it has been opened");
         let steps =
             steps.get((prepared.digest, prepared.in_place), || problem(comm, prepared, levels).steps(*capacity));
         let (stream, mean) = (cliques.stream().clone(), Mean::of(&prepared.signature, comm));

@@ -16,13 +16,16 @@ use super::steps::Step;
 use crate::comm::{Comm, Tree};
 use crate::exchange::Cliques;
 
-const KEPT_CHANNELS: usize = 16;
+/// Short and long calls in both forms, on each stream of a pool as large as PyTorch's.
+const KEPT_CHANNELS: usize = 128;
 const KEPT_STEPS: usize = 32;
 
 pub(super) struct Channel {
     pub cliques: Cliques,
     /// What a slot of the first level holds.
     pub capacity: usize,
+    /// What it would hold if there had been room.
+    pub wanted: usize,
     pub steps: KnownSteps,
 }
 
