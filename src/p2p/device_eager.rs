@@ -58,7 +58,7 @@ impl EagerLinks {
         (data.bytes <= LONGEST_EAGER && link.has_room()).then(|| link.side_stream().clone())
     }
 
-    /// Gives the message's name, if it was sent.
+    /// Gives the message's name and its number on the link, if it was sent.
     ///
     /// # Safety
     /// The data must fit a slot, and stay valid until `stream` has run the copy.
@@ -68,19 +68,19 @@ impl EagerLinks {
         data: &Data,
         (ends, key): (Addressing, &MatchKey),
         stream: &Stream,
-    ) -> Result<Option<u32>> {
+    ) -> Result<Option<(u32, u64)>> {
         let Some((link, device)) = self.senders.get_mut(&(ends.address, stream.context().id())) else {
             return Ok(None);
         };
         // SAFETY: the caller's promise.
-        if !stream.context().acquire(|| unsafe { link.try_send(data, stream) })? {
+        let Some(message) = stream.context().acquire(|| unsafe { link.try_send(data, stream) })? else {
             return Ok(None);
-        }
+        };
         self.sent = self.sent.wrapping_add(1);
         let (bytes, name) = (data.bytes as u64, self.sent | EAGER_NAME);
         let notice = InSlot { bytes, signature: key.signature, name, device: (*device).into() };
         protocol::write(tx, ends.address, ends.envelope(key, protocol::IN_SLOT), bytemuck::bytes_of(&notice));
-        Ok(Some(name))
+        Ok(Some((name, message)))
     }
 
     /// Sends on the caller's own stream, if there is a slot. It is for a caller that has nothing to overlap.
@@ -99,8 +99,8 @@ impl EagerLinks {
         }
         let user = usable_stream(user, "a message")?;
         // SAFETY: the caller's promise, and the link takes the data.
-        let name = unsafe { self.send(tx, data, (ends, key), user) };
-        name.map(|name| name.is_some()).map_err(|error| runtime.fail(error))
+        let sent = unsafe { self.send(tx, data, (ends, key), user) };
+        sent.map(|sent| sent.is_some()).map_err(|error| runtime.fail(error))
     }
 
     /// Ends a new send, if there is a slot for it. The pack may have to wait for the receiver's GPU to empty that, so
@@ -118,9 +118,19 @@ impl EagerLinks {
         let Some(side) = self.link_for(data, ends.address, order.user()) else { return Ok(false) };
         side.context().acquire(|| order.fork(&side))?;
         // SAFETY: an operation's data is valid until it is joined, and the link takes it.
-        let Some(name) = (unsafe { self.send(tx, data, (ends, match_key), &side)? }) else { return Ok(false) };
-        *interest = Interest::Eager(name);
+        let Some((name, message)) = (unsafe { self.send(tx, data, (ends, match_key), &side)? }) else {
+            return Ok(false);
+        };
+        *interest = Interest::Eager { name, message };
         table.finish(id, None).map(|()| true)
+    }
+
+    /// The name of an eager send that may still be in its slot. One that has left it is past recall, and its receiver
+    /// may never make progress again.
+    pub fn recallable(&mut self, send: &Operation) -> Option<u32> {
+        let Interest::Eager { name, message } = send.interest else { return None };
+        let (link, _) = self.senders.get_mut(&(send.address()?, send.order.as_ref()?.user().context().id()))?;
+        (!link.is_released(message)).then_some(name)
     }
 
     /// The slot that a packet tells of.

@@ -91,17 +91,23 @@ impl EagerSender {
         self.end.parts(self.sent).0.has_free_slot()
     }
 
-    /// Packs into the next slot, if there is [room](Self::has_room). The stream's context must be current.
+    /// Whether the receiver has given back the slot of `message`.
+    pub fn is_released(&mut self, message: u64) -> bool {
+        self.end.parts(message).0.is_released(message)
+    }
+
+    /// Packs into the next slot, if there is [room](Self::has_room), and gives the message's number. The stream's
+    /// context must be current.
     ///
     /// # Safety
     /// The data must fit a slot, and stay valid until the stream has run the copy.
-    pub unsafe fn try_send(&mut self, data: &Data, stream: &Stream) -> Result<bool> {
+    pub unsafe fn try_send(&mut self, data: &Data, stream: &Stream) -> Result<Option<u64>> {
         let message = self.sent;
-        let Step::Ready(slot) = self.end.parts(message).0.try_acquire_on(stream)? else { return Ok(false) };
+        let Step::Ready(slot) = self.end.parts(message).0.try_acquire_on(stream)? else { return Ok(None) };
         // SAFETY: the caller's promise, and the slot has been acquired.
         unsafe { self.end.copy(message, Some((data, 0..data.bytes, slot)), stream)? };
         self.sent += 1;
-        self.end.parts(message).0.publish(Header { bytes: data.bytes as u64, signature: 0 }).map(|()| true)
+        self.end.parts(message).0.publish(Header { bytes: data.bytes as u64, signature: 0 }).map(|()| Some(message))
     }
 }
 

@@ -197,7 +197,7 @@ impl Engine {
                 protocol::notify(tx, to, protocol::CANCEL, &id);
             }
             (Stage::Done, Some(to)) => {
-                let Interest::Eager(name) = operation.interest else { return Ok(()) };
+                let Some(name) = self.eager_links.recallable(operation) else { return Ok(()) };
                 operation.interest = Interest::Canceller;
                 self.table.reopen(id);
                 protocol::notify(tx, to, protocol::RECALL, &Recall { send: id, name });

@@ -31,8 +31,12 @@ pub(super) enum Interest {
     Caller,
     /// The caller of a standard send, who need not wait for the receive.
     Sender,
-    /// The caller of a send that is in its receiver's slot, who can still recall it by this name.
-    Eager(u32),
+    /// The caller of a send that is in its receiver's slot, who can still recall it by its name. With its number on
+    /// the link.
+    Eager {
+        name: u32,
+        message: u64,
+    },
     /// A caller that has cancelled its send, and has to hear the answer.
     Canceller,
     /// Nobody: it is a copy of a send, in the bounce buffer at this address.

@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
                 println!("{name}");
                 check(&linked(gpus));
             }
+            a_received_send_is_cancelled_without_its_receiver(linked(gpus));
             slots_outlast_their_endpoints(linked(gpus));
         };
         let case = Case::new(format!("eager::on_{gpus}_gpus::seed_{seed}"), body).needs(Need::Sim).timeout(60);
@@ -235,6 +236,17 @@ fn a_receive_ends_beside_a_capture([sender, receiver, _]: &[Endpoint; 3]) {
         receive.wait().unwrap();
     });
     assert_same(&receive.buffer().unwrap().to_vec(), &words(1, 0, 1));
+}
+
+/// The receiver is idle, and then gone, so it would never answer.
+fn a_received_send_is_cancelled_without_its_receiver([sender, receiver, _other]: [Endpoint; 3]) {
+    let [mut first, mut second] = [1, 2].map(|step| sender.start_send(message(&sender, step, 1), 1, 0).unwrap());
+    (1..3).for_each(|step| assert_receives(&receiver, 0, 0, step));
+    first.cancel();
+    assert!(!first.wait().unwrap().cancelled);
+    drop(receiver);
+    second.cancel();
+    assert!(!second.wait().unwrap().cancelled);
 }
 
 /// The pack and the unpack are on the program's streams, and run after their endpoints have gone.

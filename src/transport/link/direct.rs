@@ -150,6 +150,10 @@ impl DirectSender {
         self.writer.has_free_slot()
     }
 
+    pub fn is_released(&self, message: u64) -> bool {
+        self.writer.is_released(message)
+    }
+
     /// The slot is for `stream`, or else for the end's own.
     #[inline]
     pub fn try_acquire(&mut self, detours: bool, stream: Option<&Stream>) -> Result<Step<u64>> {

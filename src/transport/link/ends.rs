@@ -102,6 +102,11 @@ impl Sender {
         if let LinkEnd::Direct(end) = self.held.end() { end.has_free_slot() } else { false }
     }
 
+    /// Whether the receiver of a direct link has given back the slot of `message`.
+    pub fn is_released(&mut self, message: u64) -> bool {
+        matches!(self.held.end(), LinkEnd::Direct(end) if end.is_released(message))
+    }
+
     /// [`try_acquire`](Self::try_acquire) on an eager link, for a pack on any stream. It is asked once for a message.
     pub fn try_acquire_on(&mut self, stream: &Stream) -> Result<Step<u64>> {
         let LinkEnd::Direct(end) = self.held.end() else { return Err(not_direct()) };

@@ -103,6 +103,10 @@ impl RingWriter {
         self.reserved < self.released + self.slots.count()
     }
 
+    pub fn is_released(&self, message: u64) -> bool {
+        message < self.ring.control().counters.released()
+    }
+
     /// `known_free` says that the caller has other proof that the reader is done with the slot.
     #[inline]
     pub fn try_reserve_slot(&mut self, known_free: bool) -> Step<u64> {
