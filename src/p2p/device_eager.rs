@@ -16,7 +16,7 @@ use super::protocol::{self, Addressing, InSlot, OperationId};
 use super::rendezvous::Rendezvous;
 use super::request_table::RequestTable;
 use crate::copy::{Data, usable_stream};
-use crate::cuda::{Stream, is_suspended};
+use crate::cuda::Stream;
 use crate::error::Result;
 use crate::runtime::Runtime;
 use crate::transport::packet::PacketSender;
@@ -53,7 +53,11 @@ impl EagerLinks {
     }
 
     /// The side stream of the link that can take this message now, if there is one.
-    fn link_for(&mut self, data: &Data, to: u32, user: &Stream) -> Option<Arc<Stream>> {
+    fn link_for(&mut self, data: &Data, to: u32, (user, runtime): (&Stream, &Runtime)) -> Option<Arc<Stream>> {
+        // The slot's unpack could be behind the receiver's replay, which waits for one that this send would hold up.
+        if runtime.stamps.replays_wait() {
+            return None;
+        }
         let (link, _) = self.senders.get_mut(&(to, user.context().id()))?;
         (data.bytes <= LONGEST_EAGER && link.has_room()).then(|| link.side_stream().clone())
     }
@@ -94,7 +98,7 @@ impl EagerLinks {
         (ends, key): (Addressing, &MatchKey),
         (user, runtime): (Option<&Arc<Stream>>, &Runtime),
     ) -> Result<bool> {
-        if user.and_then(|user| self.link_for(data, ends.address, user)).is_none() {
+        if user.and_then(|user| self.link_for(data, ends.address, (user, runtime))).is_none() {
             return Ok(false);
         }
         let user = usable_stream(user, "a message")?;
@@ -112,10 +116,11 @@ impl EagerLinks {
         id: OperationId,
         ends: Addressing,
     ) -> Result<bool> {
+        let runtime = table.runtime().clone();
         let Operation { data: Some(data), order: Some(order), match_key, interest, .. } = &mut table[id] else {
             return Ok(false);
         };
-        let Some(side) = self.link_for(data, ends.address, order.user()) else { return Ok(false) };
+        let Some(side) = self.link_for(data, ends.address, (order.user(), &runtime)) else { return Ok(false) };
         side.context().acquire(|| order.fork(&side))?;
         // SAFETY: an operation's data is valid until it is joined, and the link takes it.
         let Some((name, message)) = (unsafe { self.send(tx, data, (ends, match_key), &side)? }) else {
@@ -165,15 +170,14 @@ pub(super) fn deliver(
 
 /// Empties the slot of a receive that is about to be collected, if it has one.
 ///
-/// The caller's stream does that, as it does a round's unpack. But a later message into the slot then waits for the
-/// kernels that were queued since the start, so if a receive that `has_rivals` was started, the side stream does.
-pub(super) fn unpack(receive: &mut Operation, has_rivals: bool) -> Result<()> {
+/// A blocking receive does that on the caller's stream. A started one does it on the side stream, or a later message into
+/// the slot would wait for the kernels that were queued since the start.
+pub(super) fn unpack(receive: &mut Operation) -> Result<()> {
     let (Some(data), Some(order)) = (&receive.data, &mut receive.order) else { return Ok(()) };
     let Some(slot) = order.slot.take() else { return Ok(()) };
     let (side, user) = (slot.side_stream().clone(), order.user().clone());
     let _entered = user.context().enter()?;
-    // A graph that has begun to capture the stream must not take the launch.
-    let is_aside = order.is_marked() && (has_rivals || is_suspended(&user)?);
+    let is_aside = order.is_marked();
     if is_aside {
         side.context().acquire(|| order.fork(&side))?;
     }

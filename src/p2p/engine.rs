@@ -177,10 +177,7 @@ impl Engine {
     }
 
     fn unpack_slot(&mut self, id: OperationId) -> Result<()> {
-        let from = self.table[id].address();
-        let is_rival = |&posted: &OperationId| self.table[posted].address().is_none_or(|peer| Some(peer) == from);
-        let has_rivals = self.matching.posted.may_hold(is_rival);
-        device_eager::unpack(&mut self.table[id], has_rivals).map_err(|error| self.table.runtime().fail(error))
+        device_eager::unpack(&mut self.table[id]).map_err(|error| self.table.runtime().fail(error))
     }
 
     /// Cancels an operation if nothing has matched it. For a send, only the receiver can say so.

@@ -12,7 +12,6 @@ use super::match_key::MatchKey;
 
 /// How many entries a search passes over before it indexes them.
 const LINEAR_SEARCH: usize = 8;
-const LONGEST_SCAN: usize = 64;
 
 /// A communicator, a source and a tag. A receive's source and tag can be `None`, for any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -167,12 +166,6 @@ impl<T: Named, const OF_MESSAGES: bool> MatchQueue<T, OF_MESSAGES> {
     pub fn withdraw(&mut self, name: u64) -> Option<T> {
         self.index(self.recent.len());
         self.remove(Position::Indexed(*self.named.get(&name)?))
-    }
-
-    /// Whether `suits` holds for any entry. A queue that is too long to look through counts as having one.
-    pub fn may_hold(&self, suits: impl FnMut(&T) -> bool) -> bool {
-        let mut entries = self.indexed.values().chain(&self.recent).map(|(_, entry)| entry);
-        self.indexed.len() + self.recent.len() > LONGEST_SCAN || entries.any(suits)
     }
 
     pub fn take_all(&mut self) -> Vec<T> {

@@ -97,15 +97,9 @@ fn short_messages(meter @ Meter { endpoint, .. }: &Meter) {
         stream_calls(meter.spent(|| _ = send.start().and_then(|()| send.wait()).unwrap())),
         5 * meter.here.len() as i64
     );
-    meter.assert_calls(2, || _ = receive.wait().unwrap());
+    meter.assert_calls(4, || _ = receive.wait().unwrap());
     assert_same(&receive.buffer().unwrap().to_vec(), &words(4, left, 1));
 
-    let mut rival = endpoint.start_receive(room(endpoint, 1), left, 1).unwrap();
-    meter.assert_calls(2 + 5, || {
-        receive.start().and_then(|()| endpoint.send(&sent, right, 0)).and_then(|()| receive.wait()).unwrap();
-    });
-    rival.cancel();
-    assert!(rival.wait().unwrap().cancelled);
     meter.assert_calls(5 + 5, || {
         receive
             .start()

@@ -8,7 +8,9 @@ use crate::support::*;
 
 pub fn cases() -> Vec<Case> {
     type Check = fn(&[Endpoint; 3]);
-    let checks: [(_, Check); 7] = [
+    let checks: [(_, Check); 9] = [
+        ("a_received_slot_waits_for_no_later_kernel", a_received_slot_waits_for_no_later_kernel),
+        ("sends_beside_a_graph_are_buffered", sends_beside_a_graph_are_buffered),
         ("slots_come_back_from_unwanted_messages", slots_come_back_from_unwanted_messages),
         ("a_slot_reaches_the_host_and_another_gpu", a_slot_reaches_the_host_and_another_gpu),
         ("kernels_overlap_started_messages", kernels_overlap_started_messages),
@@ -266,4 +268,43 @@ fn slots_outlast_their_endpoints([sender, receiver, other]: [Endpoint; 3]) {
     assert_same(&received.to_vec(), &words(1, 0, 1));
     streams.iter().flatten().for_each(|stream| stream.synchronize().unwrap());
     drop(other);
+}
+
+/// Sends three messages, of which `receive` takes the first. The sender's stream must then end, though the receiver's is held.
+fn third_send_ends([sender, receiver, _]: &[Endpoint; 3], receive: impl FnOnce(&dyn Fn()) -> sim::Hold) {
+    let sent = message(sender, 1, 1);
+    let send = || sender.send(&sent, 1, 0).unwrap();
+    let hold = receive(&send);
+    (0..2).for_each(|_| send());
+    sender.stream().unwrap().synchronize().unwrap();
+    drop(hold);
+    (0..2).for_each(|_| assert_receives(receiver, 0, 0, 1));
+}
+
+fn a_received_slot_waits_for_no_later_kernel(endpoints: &[Endpoint; 3]) {
+    let mut receive = endpoints[1].start_receive(room(&endpoints[1], 1), 0, 0).unwrap();
+    third_send_ends(endpoints, |send| {
+        let hold = sim::hold(endpoints[1].stream().unwrap());
+        send();
+        receive.wait().map(|_| hold).unwrap()
+    });
+}
+
+/// The hold stands for a replay that waits for the sender's.
+fn sends_beside_a_graph_are_buffered(endpoints: &[Endpoint; 3]) {
+    if endpoints[0].stream().unwrap().context() == endpoints[1].stream().unwrap().context() {
+        return println!("skipped: on one GPU no replay waits");
+    }
+    let arrays = endpoints.iter().map(|it| message(it, 0, 1)).collect::<Vec<_>>();
+    let _graphs = crate::capture::Graphs::capture(endpoints.iter().map(|it| it.stream().unwrap()), || {
+        let started =
+            Vec::from_iter(endpoints.iter().zip(arrays).map(|(it, array)| it.start_broadcast(array, 0).unwrap()));
+        started.into_iter().for_each(|call| std::mem::forget(call.finish().unwrap()));
+    });
+    let mut into = room(&endpoints[1], 1);
+    third_send_ends(endpoints, |send| {
+        let hold = sim::hold(endpoints[1].stream().unwrap());
+        send();
+        endpoints[1].receive(&mut into, 0, 0).map(|_| hold).unwrap()
+    });
 }

@@ -1,7 +1,7 @@
 //! Slot events: CUDA events that say when a stream has filled, or emptied, the slots of a message.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::parameters::IN_FLIGHT;
 use crate::cuda::{Context, Event, IpcHandle, Stream};
@@ -20,8 +20,8 @@ pub(crate) struct SlotEvents {
     complete: AtomicU64,
     /// How often a [`EventWatch`] has asked the driver.
     queries: AtomicU64,
-    /// How many messages a peer's stream has been ordered after.
-    awaited: AtomicU64,
+    /// Which events a peer's stream has been ordered after.
+    awaited: [AtomicBool; IN_FLIGHT as usize],
 }
 
 /// One proxy's view of the slot events that it shares with others.
@@ -68,7 +68,7 @@ impl SlotEvents {
     }
 
     fn of(events: [Event; IN_FLIGHT as usize], handles: Option<EventHandles>) -> Self {
-        let [complete, queries, awaited] = [0; 3].map(AtomicU64::new);
+        let (complete, queries, awaited) = Default::default();
         SlotEvents { events, handles, complete, queries, awaited }
     }
 
@@ -90,7 +90,7 @@ impl SlotEvents {
     /// Orders `stream` after a peer's record of `message`.
     #[inline]
     pub(super) fn order(&self, message: u64, stream: &Stream) -> Result<()> {
-        self.awaited.fetch_max(message + 1, Ordering::Relaxed);
+        self.awaited[(message % IN_FLIGHT) as usize].store(true, Ordering::Relaxed);
         stream.wait(self.event(message))
     }
 
@@ -106,7 +106,9 @@ impl SlotEvents {
 
 impl Imported for SlotEvents {
     fn holds_up_a_stream(&self) -> bool {
-        let last = self.awaited.load(Ordering::Relaxed).checked_sub(1);
-        last.is_some_and(|message| self.event(message).is_complete() == Ok(false))
+        let is_late = |(event, awaited): (&Event, &AtomicBool)| {
+            awaited.load(Ordering::Relaxed) && event.is_complete() == Ok(false)
+        };
+        self.events.iter().zip(&self.awaited).any(is_late)
     }
 }
