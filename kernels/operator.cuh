@@ -3,11 +3,14 @@
 
 namespace selvedge {
 
-template <class Element, class First, class Second>
-__device__ Element element_of(Element (*)(First, Second));
+// Either argument may be a reference to a constant.
+template <class E> __device__ E element_of(E (*)(E, E));
+template <class E> __device__ E element_of(E (*)(const E&, E));
+template <class E> __device__ E element_of(E (*)(E, const E&));
+template <class E> __device__ E element_of(E (*)(const E&, const E&));
 
 using Element = decltype(element_of(&::combine));
-static_assert(sizeof(Element) == SELVEDGE_ELEMENT_BYTES, SELVEDGE_WRONG_SIZE);
+static_assert(sizeof(Element) == SELVEDGE_ELEMENT_BYTES, "the element has another size");
 
 // Buffers need no alignment, and an element no default constructor.
 union Bytes {

@@ -70,6 +70,10 @@ impl Collective {
         self.overlap.side_stream()
     }
 
+    pub fn is_captured(&self) -> bool {
+        self.areas.is_captured
+    }
+
     #[inline(always)]
     pub(super) fn begin(
         &mut self,
@@ -349,7 +353,7 @@ impl Collective {
                 Err(ErrorKind::Mismatch { what, rank, has, other, other_has }.into())
             }
         };
-        let place = if self.areas.is_captured { " in the capture of a CUDA graph" } else { "" };
+        let place = if self.areas.is_captured { " on device buffers in the capture of a CUDA graph" } else { "" };
         let own = call.allreduce(self.workspace.prepared().signature.describe(&self.blocks) + place, compare).await?;
         self.pairwise.find_mismatch(&mut call).await?;
         Err(Error::protocol(format!("ranks disagree on how to carry out {own}: do they run the same build?")))

@@ -111,6 +111,12 @@ impl Stream {
         let _already_failing = self.context().acquire(|| self.synchronize());
     }
 
+    /// Has the end of its capture fail, if it is in one, by a call that no capture allows.
+    #[cold]
+    pub fn invalidate_capture(&self) {
+        let _fails_by_design = self.query();
+    }
+
     pub fn is_capturing(&self) -> Result<bool> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive, and `status` outlives the call.

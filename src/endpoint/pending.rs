@@ -10,7 +10,7 @@ use crate::comm::Comm;
 use crate::comm::Keep;
 use crate::error::{Error, Result};
 use crate::network::Subject;
-use crate::os::Pause;
+use crate::os::{Pause, print};
 use crate::p2p::Group;
 
 /// A result, short of the hold on the world that background work must not have, and an error that is yet to be shown.
@@ -19,12 +19,15 @@ type Outcome<T> = Result<(Box<dyn FnOnce(Keep) -> T + Send>, Option<Error>)>;
 /// A collective call that has been started. Any wait in the process advances it, so one thread can start a call on
 /// each of several endpoints and then finish them all.
 ///
-/// Dropping it lets the call go on unseen, since the other ranks count on it.
+/// Dropping it lets the call go on unseen, since the other ranks count on it. In a stream capture, where
+/// the graph would lack it, that fails the capture and the world.
 #[must_use = "finish() gives the result"]
 pub struct Pending<T> {
     outcome: Arc<Mutex<Option<Outcome<T>>>>,
     /// Whether no wait has reported its end.
     is_active: bool,
+    /// Whether a capture needs its `finish`.
+    pub(super) must_finish: bool,
     comm: Comm,
     keep: Keep,
 }
@@ -52,14 +55,27 @@ impl<T> Pending<T> {
                 Err(error) => Some(error.clone()),
             }))
         })?;
+        self.must_finish &= fault.is_none();
         self.comm.flush_sends().and(fault.map_or(Ok(()), Err))
     }
 
     /// Waits for the call to end. To keep its buffers after an error too, call [`wait`](Self::wait) first.
     pub fn finish(mut self) -> Result<T> {
+        self.must_finish = false;
         self.wait()?;
         let (complete, _) = self.outcome.lock().take().expect("it has ended")?;
         Ok(complete(self.keep.clone()))
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.must_finish && self.comm.runtime().is_sound() {
+            let cause = "a collective was started in a stream capture and dropped without its finish, so the graph would lack it";
+            print(self.comm.runtime().fail(Error::invalid(cause)));
+            self.comm.stream.iter().for_each(|stream| stream.invalidate_capture());
+        }
     }
 }
 
@@ -119,6 +135,6 @@ impl Endpoint {
             doorbell.iter().for_each(|doorbell| doorbell.ring());
         });
         self.comm.worker.spawn(task, subject);
-        Pending { outcome, is_active: true, comm: self.comm.clone(), keep: self.keep.clone() }
+        Pending { outcome, is_active: true, must_finish: false, comm: self.comm.clone(), keep: self.keep.clone() }
     }
 }

@@ -1,5 +1,6 @@
 //! Collectives in CUDA graphs.
 
+use selvedge::cudarc::driver::sys::CUgraphInstantiate_flags;
 use selvedge::{Endpoint, Layout, Op, Operator, Pending, Result, World};
 use selvedge_test_support::{Case, Need, sim};
 
@@ -25,6 +26,7 @@ pub fn cases() -> Vec<Case> {
         })
         .needs(Need::Gpu),
         Case::new("captured::a_start_without_its_finish", start_without_finish).needs(Need::Sim),
+        Case::new("captured::a_dropped_call_fails_the_capture", dropped_call).needs(Need::Sim),
         Case::new("captured::different_graphs_stop_the_stream", different_graphs).needs(Need::Sim),
     ]);
     cases
@@ -162,6 +164,16 @@ fn start_without_finish() {
         std::mem::forget(call.finish().unwrap());
     }
     end(endpoints[1].stream().unwrap());
+}
+
+fn dropped_call() {
+    let endpoints = on_gpus([0, 1]);
+    let (stream, array) = (endpoints[0].stream().unwrap(), Array::new(&endpoints[0], [1]));
+    begin(stream);
+    drop(endpoints[0].start_allreduce_in_place(array, Op::Sum).unwrap());
+    assert!(stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH).is_err());
+    let error = endpoints[1].barrier().unwrap_err().to_string();
+    assert!(error.contains("dropped without its finish"), "{error}");
 }
 
 fn different_graphs() {

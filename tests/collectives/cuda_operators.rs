@@ -10,7 +10,7 @@ use crate::job::{Array, on_threads};
 const COMPOSE: &str = "#define MAX(a, b) ((a) > (b) ? (a) : (b))\n\
     typedef unsigned u32;\n\
     struct Job { u32 a, b, count; };\n\
-    __device__ u32 add(u32 a, u32 b) { return a + b; }\n\
+    __device__ uint32_t add(u32 a, u32 b) { return a + b; }\n\
     __device__ Job combine(const Job& f, Job g) { return {g.a * f.a, add(g.a * f.b, g.b), f.count + g.count}; } // end";
 
 pub fn cases() -> Vec<Case> {
@@ -47,7 +47,10 @@ fn faults() {
     for (source, part) in [
         (sum("combine").replace("+ b", "+ c"), "operator.cu(2): error: identifier \"c\" is undefined"),
         (sum("combine").replace("float", "double"), "combine must return the buffers' element, which has 4 bytes"),
-        (sum("plus"), "must define `__device__ T combine(T a, T b)`"),
+        (sum("plus"), "must define `__device__ E combine(E a, E b)`"),
+        (sum("combine").replace("return", ""), "no return statement"),
+        (sum("combine").replace("(float a, float b)", "(int a, int b)"), "must define `__device__ E combine"),
+        (format!("__device__ float f(float);\n{}", sum("combine").replace("+ b", "+ f(b)")), "but does not define it"),
     ] {
         let error = Operator::<f32>::cuda(&source).unwrap_err();
         assert!(matches!(error.kind(), ErrorKind::Invalid(_)) && error.to_string().contains(part), "{error}");

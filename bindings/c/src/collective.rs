@@ -8,7 +8,7 @@ use selvedge::Endpoint;
 use crate::aliasing::{overlap, refuse};
 use crate::arguments::{given, together};
 use crate::buffer::{Data, sv_buffer};
-use crate::code::{guard, sv_code};
+use crate::code::{guard, invalid, sv_code};
 use crate::number::{sv_op, sv_type};
 use crate::operator::operator_from;
 use crate::rank::rank_from;
@@ -46,6 +46,10 @@ pub unsafe extern "C" fn sv_allreduce(
     guard(|| {
         let endpoint = given("endpoint", endpoint)?;
         let read = || {
+            // Open MPI's and MPICH's.
+            if matches!(send.data.addr(), 1 | usize::MAX) && send.bytes > 0 {
+                return invalid("`send` is MPI_IN_PLACE: pass the receive buffer twice instead");
+            }
             // SAFETY: the header's rules.
             let (from, to) = unsafe { (send.plain("send")?, receive.plain("receive")?) };
             let operator = operator_from(op, scalar, &from, &to)?;

@@ -55,6 +55,7 @@ static void bad_numbers(const rig *rig) {
     FAILS(sv_send(rig->endpoint, buffer, NULL, rig->size, 0), SV_ERROR_INVALID, "ranks");
     FAILS(sv_send(rig->endpoint, buffer, NULL, 0, SV_ANY_TAG), SV_ERROR_INVALID, "the tag is -1");
     FAILS(sv_allreduce(rig->endpoint, buffer, buffer, SV_SUM, SV_INT32), SV_ERROR_INVALID, "3 is not an sv_op");
+    FAILS(sv_allreduce(rig->endpoint, sv_host((void *)1, 4), buffer, SV_INT32, SV_SUM), SV_ERROR_INVALID, "MPI_IN_PLACE");
     FAILS(sv_halo_create(rig->endpoint, &(sv_grid){.axes = 7}, 1, &field, &halo), SV_ERROR_INVALID, "not 7");
     sv_grid differing = {.axes = 1, .shape = {50 + rig->rank}, .ghosts = 1};
     if (rig->size > 1) FAILS(sv_halo_create(rig->endpoint, &differing, 1, &field, &halo),

@@ -91,6 +91,7 @@ impl Endpoint {
             let loans = [(&send, send_layout.as_ref()), (&receive, receive_layout.as_ref())];
             self.tasks.start(&self.comm, &mut arguments, loans)?
         };
+        let is_captured = call.is_captured();
         let mut started = InFlight { parts: Some((call, buffers)), pool: self.tasks.clone(), comm: self.comm.clone() };
         let work = async move {
             let fault = match &mut started {
@@ -100,7 +101,9 @@ impl Endpoint {
             };
             Ok(((started, pick), fault))
         };
-        Ok(self.start_owning(work, |(started, pick), _| pick(started.finish())))
+        let mut pending = self.start_owning(work, |(started, pick), _| pick(started.finish()));
+        pending.must_finish = is_captured;
+        Ok(pending)
     }
 
     fn start_in_place<B: Owned<Buffer: BufferMut>>(
