@@ -12,7 +12,6 @@ use super::areas::Areas;
 use super::arguments::{Arguments, BlockRanges};
 use super::device::{self, Channels, DeviceCall};
 use super::execute::Executor;
-use super::mean::Mean;
 use super::operator::UserCode;
 use super::overlap::Overlap;
 use super::pairwise::Pairwise;
@@ -137,7 +136,7 @@ impl Collective {
             self.overlap.mark(stream, id)?;
         }
         if obstacle.is_some() {
-            return self.prepare_schedule(comm);
+            return self.prepare_device_schedule(comm);
         }
         let call = DeviceCall::new((comm, channels), (self.number, prepared), (stream, id), is_blocking);
         self.areas.place(call.scratch, false, |bytes| match &capture {
@@ -149,16 +148,20 @@ impl Collective {
         Ok(())
     }
 
-    #[inline(always)]
-    fn prepare_schedule(&mut self, comm: &Comm) -> Result<()> {
+    fn prepare_device_schedule(&mut self, comm: &Comm) -> Result<()> {
         if self.overlap.is_marked() {
             self.overlap.fork(self.workspace.scratch(comm, Memory::Device).side_stream()?)?;
         }
-        let Prepared { signature, schedule, is_pairwise, .. } = self.workspace.prepared();
+        self.prepare_schedule(comm)
+    }
+
+    #[inline(always)]
+    fn prepare_schedule(&mut self, comm: &Comm) -> Result<()> {
+        let Prepared { mean, schedule, is_pairwise, .. } = self.workspace.prepared();
         if *is_pairwise {
             return Ok(());
         }
-        let alters_input = Mean::of(signature, comm).is_some_and(|mean| mean.divisor(true, false) != 1.0);
+        let alters_input = mean.is_some_and(|mean| mean.divisor(true, false) != 1.0);
         let (scratch, memory) = (schedule.scratch, self.areas.memory());
         self.areas.place(scratch, alters_input, |bytes| self.workspace.scratch(comm, memory).reserve(bytes))
     }
@@ -261,7 +264,7 @@ impl Collective {
     async unsafe fn attempt_on_channel(&mut self, comm: &Comm, mut call: DeviceCall) -> Result<Outcome> {
         if !call.agree(comm, self.workspace.prepared()).await? {
             if !self.areas.is_captured {
-                self.fault = self.prepare_schedule(comm).err();
+                self.fault = self.prepare_device_schedule(comm).err();
             }
             return Ok(Outcome::Poisoned);
         }
@@ -327,15 +330,15 @@ impl Collective {
     fn executor<'a>(&'a self, comm: &'a Comm) -> Executor<'a> {
         let (bases, memory, combine) = (self.areas.bases, self.areas.memory(), self.workspace.prepared().combine);
         let function = if let Some(UserCode::Host(function)) = &self.code { Some(function) } else { None };
-        let size = self.workspace.prepared().signature.element.size();
-        Executor { comm, bases, memory, combine, function, kernel: self.kernel.as_deref().map(|kernel| (kernel, size)) }
+        let kernel = self.kernel.as_deref().map(|kernel| (kernel, self.workspace.prepared().signature.element.size()));
+        Executor { comm, bases, memory, combine, function, kernel }
     }
 
     /// A mean's division before its schedule, or after it.
-    #[inline]
+    #[inline(always)]
     unsafe fn divide(&self, comm: &Comm, is_before: bool) -> Result<()> {
-        let Prepared { signature, schedule, .. } = self.workspace.prepared();
-        let Some(mean) = Mean::of(signature, comm).filter(|_| is_before || schedule.writes) else { return Ok(()) };
+        let Prepared { mean, schedule, .. } = self.workspace.prepared();
+        let Some(mean) = mean.filter(|_| is_before || schedule.writes) else { return Ok(()) };
         let area = self.areas.area(if is_before { self.areas.input() } else { 1 });
         // SAFETY: the area is the result's, or a copy of the input.
         unsafe { self.executor(comm).divide(area, mean, mean.divisor(is_before, !is_before)) }
@@ -362,13 +365,20 @@ impl Collective {
     /// Orders the stream of `comm`, the one that the call began with, after all its work. Gives the bytes that it sent.
     #[inline(always)]
     pub(super) fn end(&mut self, comm: &Comm) -> u64 {
-        if let Some(stream) = comm.stream.as_ref().filter(|_| self.overlap.is_marked()) {
-            self.overlap.join(stream).map_err(|error| comm.runtime().fail(error)).ok();
+        if self.areas.on_device || self.overlap.is_marked() {
+            self.end_on_device(comm);
         }
-        (self.code, self.kernel, self.on_channel, self.areas.buffers) = Default::default();
+        (self.code, self.areas.buffers) = Default::default();
         self.blocks.clear();
         self.pairwise.clear();
         self.workspace.trim();
         std::mem::take(&mut self.sent) as u64
+    }
+
+    #[inline(never)]
+    fn end_on_device(&mut self, comm: &Comm) {
+        let joined = comm.stream.iter().try_for_each(|stream| self.overlap.join(stream));
+        joined.map_err(|error| comm.runtime().fail(error)).ok();
+        (self.kernel, self.on_channel) = (None, None);
     }
 }

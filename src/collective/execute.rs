@@ -157,6 +157,7 @@ impl Executor<'_> {
 
     /// # Safety
     /// As for [`run`](Self::run), and the area must be writable.
+    #[inline(never)]
     pub unsafe fn divide(&self, area: DataRef, mean: Mean, divisor: f32) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

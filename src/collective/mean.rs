@@ -19,7 +19,6 @@ pub(super) struct Mean {
 
 impl Mean {
     /// This rank's, if the call has that operator.
-    #[inline]
     pub fn of(signature: &CallSignature, comm: &Comm) -> Option<Self> {
         let scalar = signature.element.scalar().filter(|_| signature.operator == Some(OperatorKind::Mean))?;
         let terms = match signature.kind {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::algorithms;
+use super::mean::Mean;
 use super::schedule::Schedule;
 use super::signature::CallSignature;
 use crate::buffer::Memory;
@@ -25,6 +26,7 @@ pub(super) struct Prepared {
     /// Whether blocks go straight from rank to rank instead.
     pub is_pairwise: bool,
     pub combine: Combine,
+    pub mean: Option<Mean>,
 }
 
 #[derive(Default)]
@@ -59,6 +61,7 @@ impl Workspace {
             schedule: algorithms::schedule(signature, blocks, in_place, comm.tree()),
             is_pairwise: algorithms::is_pairwise(signature, comm.tree()),
             combine: signature.operator.map_or(Combine::Replace, |operator| operator.combine(signature.element)),
+            mean: Mean::of(signature, comm),
         };
         self.schedules.truncate(KEPT_SCHEDULES - 1);
         self.schedules.insert(0, prepared);

@@ -12,7 +12,6 @@ use super::algorithms::{Problem, SHORT, capacities};
 use super::channels::{Channel, Channels, KnownSteps, Turn};
 use super::levels::{Level, MOST_MEMBERS};
 use super::steps::{Place, Reduces, Step};
-use crate::collective::mean::Mean;
 use crate::collective::operator::OperatorKind;
 use crate::collective::signature::{CallSignature, Kind};
 use crate::collective::workspace::Prepared;
@@ -159,7 +158,7 @@ impl DeviceCall {
         let Channel { cliques, capacity, steps, .. } = &mut **self.turn.channel.as_mut().expect("it has been opened");
         let steps =
             steps.get((prepared.digest, prepared.in_place), || problem(comm, prepared, levels).steps(*capacity));
-        let (stream, mean) = (cliques.stream().clone(), Mean::of(&prepared.signature, comm));
+        let (stream, mean) = (cliques.stream().clone(), prepared.mean);
         let mut work = pin!(async {
             for Step { rounds, reduces, sources, destinations, jobs } in steps {
                 cliques.admit(rounds).await?;

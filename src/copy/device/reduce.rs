@@ -149,6 +149,7 @@ impl Kernel {
     ///
     /// # Safety
     /// As for [`launch`](Self::launch), but for the context.
+    #[inline(never)]
     pub unsafe fn combine(
         &self,
         arithmetic: Arithmetic,
